@@ -1,0 +1,192 @@
+"""Private torch names."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import importlib
+import types
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from symshape.errors import SymShapeError
+
+
+def private(module: str, path: str) -> Any:
+    """``module.path``, or an error that says which torch would have it."""
+    try:
+        return functools.reduce(getattr, path.split("."), importlib.import_module(module))
+    except (ImportError, AttributeError) as error:
+        raise SymShapeError(
+            f"symshape needs {module}.{path}, which torch {torch.__version__} does not have. "
+            "It is tested with torch 2.9 and 2.13: install one of those."
+        ) from error
+
+
+if TYPE_CHECKING:
+    from torch._ops import OpOverload as OpOverload
+    from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
+else:
+    OpOverload = private("torch._ops", "OpOverload")
+    TorchDispatchMode = private("torch.utils._python_dispatch", "TorchDispatchMode")
+
+DispatchKey = private("torch._C", "DispatchKey")
+TensorBase = private("torch._C", "TensorBase")
+variable_functions = private("torch._C", "_VariableFunctions")
+check = private("torch", "_check")
+nn_functions = private("torch._C", "_nn")
+
+no_functions = private("torch._C", "DisableTorchFunction")
+no_subclass_functions = private("torch._C", "DisableTorchFunctionSubclass")
+_all_functions = private("torch._C", "_EnableTorchFunction")
+no_autograd = private("torch._C", "_AutoDispatchBelowADInplaceOrView")
+no_dispatch_modes = private("torch.utils._python_dispatch", "_disable_current_modes")
+push_dispatch_mode = private("torch._C", "_push_on_torch_dispatch_stack")
+pop_dispatch_mode = functools.partial(private("torch._C", "_pop_torch_dispatch_stack"), None)
+dispatch_modes = private("torch.utils._python_dispatch", "_get_current_dispatch_mode_stack")
+push_function_mode = private("torch._C", "_push_on_torch_function_stack")
+pop_function_mode = private("torch._C", "_pop_torch_function_stack")
+excluding_functionalize = functools.partial(
+    private("torch._C", "_SetExcludeDispatchKeyGuard"), DispatchKey.Functionalize
+)
+exclude_functionalize_from_now_on = functools.partial(
+    private("torch._C", "_dispatch_tls_set_dispatch_key_excluded"), DispatchKey.Functionalize, True
+)
+
+tree_map = private("torch.utils._pytree", "tree_map")
+tree_leaves = private("torch.utils._pytree", "tree_leaves")
+tree_flatten = private("torch.utils._pytree", "tree_flatten")
+tree_unflatten = private("torch.utils._pytree", "tree_unflatten")
+
+set_conj = private("torch._C", "_set_conj")
+set_neg = private("torch._C", "_set_neg")
+swap_tensor_impl = private("torch._C", "_swap_tensor_impl")
+is_functional = private("torch", "_is_functional_tensor")
+to_functional = private("torch", "_to_functional_tensor")
+current_autograd_node = private("torch._C", "_current_autograd_node")
+_from_functional = private("torch", "_from_functional_tensor")
+_sync_functional = private("torch", "_sync")
+_make_wrapper = private("torch", "Tensor._make_wrapper_subclass")
+_forward_grad_enabled = private("torch._C", "_is_fwd_grad_enabled")
+_has_kernel = private("torch._C", "_dispatch_has_kernel_for_dispatch_key")
+_has_any_kernel = private("torch._C", "_dispatch_has_computed_kernel_for_dispatch_key")
+
+base_of: Callable[[torch.Tensor], torch.Tensor | None] = private(
+    "torch._C", "TensorBase._base"
+).__get__
+has_symbolic_sizes = private("torch._C", "TensorBase._has_symbolic_sizes_strides").__get__
+replay_view = private("torch._C", "TensorBase._view_func_unsafe")
+_version = private("torch._C", "TensorBase._version").__get__
+
+
+def make_wrapper(
+    cls: type, sizes: tuple[int, ...], dtype: torch.dtype, device: torch.device
+) -> Any:
+    """A tensor with no data, whose ``TensorImpl`` asks Python for its sizes and strides."""
+    return _make_wrapper(
+        cls, sizes, dtype=dtype, device=device, dispatch_sizes_strides_policy="sizes"
+    )
+
+
+@contextlib.contextmanager
+def only_function_modes() -> Iterator[None]:
+    """Inside ``no_functions``, turn function modes back on."""
+    with _all_functions(), no_subclass_functions():
+        yield
+
+
+def from_functional(tensor: torch.Tensor) -> torch.Tensor:
+    _sync_functional(tensor)
+    return _from_functional(tensor)
+
+
+def version(tensor: torch.Tensor) -> int:
+    return 0 if tensor.is_inference() else _version(tensor)
+
+
+def in_custom_forward() -> bool:
+    """Whether an ``autograd.Function``'s forward is running, which alone turns forward AD off."""
+    return not _forward_grad_enabled() and not torch.is_inference_mode_enabled()
+
+
+def schema(op: OpOverload) -> Any:
+    return op._schema
+
+
+def is_composite(op: OpOverload) -> bool:
+    """Whether eager defines ``op`` by other ops, and on the CPU by nothing else."""
+    name = op.name()
+    if op.namespace == "prims":
+        return hasattr(op, "impl_aten")
+    return _has_kernel(name, DispatchKey.CompositeImplicitAutograd) and not _has_kernel(name, "CPU")
+
+
+def run_composite(op: OpOverload, *args: Any, **kwargs: Any) -> Any:
+    if op.namespace == "prims":
+        return op.impl_aten(*args, **kwargs)  # type: ignore[attr-defined]
+    with no_functions():  # a function mode would call the op afresh
+        return op._op_dk(DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
+
+
+def runs_on_cpu(op: OpOverload) -> bool:
+    return _has_any_kernel(op.name(), "CPU")
+
+
+def decomposition_of(op: OpOverload) -> Callable[..., Any] | None:
+    """torch's own definition of ``op`` by simpler ops."""
+    return private("torch._decomp", "decomposition_table").get(op)
+
+
+_OVERRIDE_TESTS = {"has_torch_function", "has_torch_function_unary", "has_torch_function_variadic"}
+
+
+@functools.lru_cache(maxsize=1024)
+def body_of(function: Callable[..., Any]) -> Callable[..., Any] | None:
+    """A copy of one of torch's Python functions that skips its own test for overrides.
+
+    A function mode is off while the function that it was given runs. It can stay on for this
+    copy, and so see the calls inside.
+    """
+    if not isinstance(function, types.FunctionType):
+        return None
+    names = set(function.__code__.co_names)
+    if not names & _OVERRIDE_TESTS or "overrides" in names:
+        return None
+    scope = function.__globals__ | dict.fromkeys(_OVERRIDE_TESTS, lambda *_: False)
+    body = types.FunctionType(
+        function.__code__, scope, function.__name__, function.__defaults__, function.__closure__
+    )
+    body.__kwdefaults__ = function.__kwdefaults__
+    return body
+
+
+def overload_behind(op: Any) -> Any:
+    return getattr(op, "_opoverload", op) if isinstance(op, torch.library.CustomOpDef) else op
+
+
+def is_dispatched(op: OpOverload) -> bool:
+    """False for the overloads that exist for TorchScript alone."""
+    return private("torch._C", "_dispatch_has_kernel")(op.name())
+
+
+def overload_for(op: OpOverload, args: Any, kwargs: Any) -> OpOverload | None:
+    """An overload of ``op`` that takes as tensors those arguments that are tensors."""
+    for name in (op._overloadname, *op.overloadpacket.overloads()):
+        overload = getattr(op.overloadpacket, name or "default")
+        declared = overload._schema.arguments
+        if overload._schema.is_mutable or [a.name for a in declared[1:]] != [
+            a.name for a in op._schema.arguments[1:]
+        ]:
+            continue
+        given = dict(zip((arg.name for arg in declared), args)) | kwargs
+        tensors = (arg for arg in declared if isinstance(given.get(arg.name), torch.Tensor))
+        if all("Tensor" in str(arg.type) for arg in tensors) and is_dispatched(overload):
+            return overload
+    return None
+
+
+def mark_parameter(tensor: torch.Tensor) -> None:
+    """Make a tensor of any class pass for a ``Parameter``."""
+    tensor._is_param = True  # type: ignore[attr-defined]

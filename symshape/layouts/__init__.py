@@ -1,0 +1,1 @@
+"""The frozen ``Layout`` and view algebra over it. No tensors."""

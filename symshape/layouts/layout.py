@@ -1,0 +1,165 @@
+"""Where a tensor's elements lie in its storage."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+import sympy
+
+from symshape.symbolic import prover, terms
+from symshape.symbolic.prover import Facts
+from symshape.symbolic.terms import Condition, Dim, Term, memoised
+
+Sizes = tuple[Dim, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class Layout:
+    """Sizes, strides and storage offset: element ``i`` lies at ``offset + sum(i * strides)``.
+
+    Entries are ints and terms inside symshape, and sympy expressions in what ``layout()`` returns.
+    """
+
+    sizes: tuple[Any, ...]
+    strides: tuple[Any, ...]
+    offset: Any = 0
+    _hash: int = field(init=False, repr=False)
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "_hash", hash((self.sizes, self.strides, self.offset)))
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    def __eq__(self, other: object) -> bool:
+        return self is other or (
+            isinstance(other, Layout)
+            and self.sizes == other.sizes
+            and self.strides == other.strides
+            and self.offset == other.offset
+        )
+
+    @property
+    def numel(self) -> Any:
+        one = sympy.S.One if isinstance(self.offset, sympy.Basic) else 1
+        return terms.product((one, *self.sizes))
+
+    def _repr_latex_(self) -> str:
+        sizes, strides = (
+            ", ".join(sympy.latex(terms.to_sympy(entry)) for entry in entries)
+            for entries in (self.sizes, self.strides)
+        )
+        return (
+            rf"$\text{{sizes }} \left({sizes}\right) \quad \text{{strides }} \left({strides}\right)"
+            rf" \quad \text{{offset }} {sympy.latex(terms.to_sympy(self.offset))}$"
+        )
+
+
+class Judge(Protocol):
+    """What view algebra may ask about symbols."""
+
+    def facts(self, symbols: frozenset[str]) -> Facts:
+        """What is known of these symbols."""
+
+    def holds(self, condition: Condition) -> bool:
+        """Whether the condition is proved."""
+
+    def decide(self, condition: Condition, cause: str) -> bool:
+        """The truth, even at the cost of a sync."""
+
+    def read(self, value: Dim, cause: str) -> Any:
+        """The value, at the cost of a sync."""
+
+    def require(self, condition: Condition, message: str, error: type = RuntimeError) -> None:
+        """Fail, now or later, unless the condition is true."""
+
+    def simplify(self, value: Dim) -> Dim:
+        """An equal term, no more complex."""
+
+
+def mapped(layout: Layout, function: Callable[[Any], Any]) -> Layout:
+    sizes, strides = tuple(map(function, layout.sizes)), tuple(map(function, layout.strides))
+    return Layout(sizes, strides, function(layout.offset))
+
+
+@memoised
+def symbols_in(layout: Layout) -> frozenset[str]:
+    return terms.symbols_of((*layout.sizes, *layout.strides, layout.offset))
+
+
+@memoised
+def dense(sizes: Sizes, order: tuple[int, ...] | None = None) -> Layout:
+    """The layout with no gap or overlap whose dimensions, outermost first, are ``order``."""
+    strides: list[Dim] = [1] * len(sizes)
+    step: Dim = 1
+    for dim in reversed(range(len(sizes)) if order is None else order):
+        strides[dim] = step
+        step = step * (1 if sizes[dim] == 0 else sizes[dim])
+    return Layout(sizes, tuple(strides))
+
+
+@memoised
+def dense_order(layout: Layout) -> tuple[int, ...] | None:
+    """The ``order`` for which the strides are those of ``dense``, if there is one."""
+    left = [dim for dim, size in enumerate(layout.sizes) if size != 1]
+    order = [dim for dim, size in enumerate(layout.sizes) if size == 1]
+    inner: list[int] = []
+    step: Dim = 1
+    while left:
+        dim = next((d for d in reversed(left) if layout.strides[d] == step), None)
+        if dim is None:
+            return None
+        left.remove(dim)
+        inner.append(dim)
+        step = step * (1 if layout.sizes[dim] == 0 else layout.sizes[dim])
+    return (*order, *reversed(inner))
+
+
+def extent(layout: Layout) -> Dim:
+    """One past the last address of a layout that is not empty."""
+    steps = ((size - 1) * stride for size, stride in zip(layout.sizes, layout.strides))
+    return sum(steps, layout.offset + 1)
+
+
+def is_empty(sizes: Sequence[Dim]) -> Condition:
+    return terms.any_of(*(terms.eq(size, 0) for size in sizes))
+
+
+def assuming_sizes(facts: Facts, sizes: Sequence[Dim], at_least: int) -> Facts:
+    """``facts``, and that each dynamic size that can be ``at_least`` so large is."""
+    for size in sizes:
+        if isinstance(size, Term) and prover.decide(large := size >= at_least, facts) is None:
+            facts = facts | {large}  # type: ignore[arg-type]
+    return facts
+
+
+@memoised
+def is_ordered(layout: Layout, order: tuple[int, ...], facts: Facts) -> bool:
+    """Whether the layout is dense in ``order``, in the general case of sizes above 1."""
+    if 0 in layout.sizes:
+        return True
+    facts = assuming_sizes(facts, layout.sizes, 2)
+    return all(
+        prover.holds(terms.any_of(size <= 1, terms.eq(stride, wanted)), facts)
+        for size, stride, wanted in zip(
+            layout.sizes, layout.strides, dense(layout.sizes, order).strides
+        )
+    )
+
+
+@memoised
+def cannot_overlap(layout: Layout, facts: Facts) -> bool:
+    """Whether each stride clears all that the smaller ones span, so that no address repeats."""
+    facts = assuming_sizes(facts, layout.sizes, 1)
+    left = [(n, s) for n, s in zip(layout.sizes, layout.strides) if not prover.holds(n <= 1, facts)]
+    while left:
+        for dim, rest in zip(reversed(left), itertools.combinations(left, len(left) - 1)):
+            if prover.holds(dim[1] > sum((n - 1) * s for n, s in rest), facts):
+                left = list(rest)
+                break
+        else:
+            return 0 in layout.sizes
+    return True

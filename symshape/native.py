@@ -1,0 +1,2 @@
+def adopt_arguments(context, args, kwargs, types):
+    return args, kwargs, types

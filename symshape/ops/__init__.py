@@ -1,0 +1,7 @@
+"""Rules for ATen ops, one family to a file. Importing a file registers its rules."""
+
+import importlib
+import pkgutil
+
+for _module in pkgutil.iter_modules(__path__):
+    importlib.import_module(f"{__name__}.{_module.name}")

@@ -1,0 +1,89 @@
+"""Layer norm, one op each way because it is in every transformer block."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from symshape._compat.core import OpOverload
+from symshape.context import here
+from symshape.ops.reductions import for_summing, reduced_sizes, true_mean
+from symshape.padded.broadcast import agree
+from symshape.padded.value import Padded
+from symshape.registry import decompose_as_torch_does, rule
+from symshape.results import Laid
+from symshape.symbolic.terms import Dim
+
+aten = torch.ops.aten
+
+decompose_as_torch_does(
+    aten.native_batch_norm, aten.native_batch_norm_backward, aten._native_batch_norm_legit
+)
+
+
+def _normalized(
+    x: Padded, shape: Sequence[Dim], *parameters: Any
+) -> tuple[Padded, list[int], list[Any]]:
+    """``x``, the dimensions that it is normalized over, and the data of each parameter."""
+    message = f"Given normalized_shape={list(shape)}, got an input of size {list(x.sizes)}"
+    given = [tuple(shape), *(p.sizes for p in parameters if p is not None)]
+    here().require(0 < len(shape) <= x.ndim and len(set(map(len, given))) == 1, message)
+    sizes = [agree(*column, message=message) for column in zip(x.sizes[-len(shape) :], *given)]
+    x = x.resized((*x.sizes[: -len(shape)], *sizes))
+    return (
+        x,
+        list(range(x.ndim - len(shape), x.ndim)),
+        [p and p.resized(sizes).data for p in parameters],
+    )
+
+
+@rule(aten.native_layer_norm.default, symbolic=True)
+def layer_norm(
+    op: OpOverload, x: Padded, shape: Sequence[Dim], weight: Any, bias: Any, eps: float
+) -> Any:
+    x, dims, (weight, bias) = _normalized(x, shape, weight, bias)
+    mean = true_mean(x, dims, keepdim=True)
+    centred = x.data - mean
+    scale = (true_mean(x.like(centred * centred), dims, keepdim=True) + eps).rsqrt()
+    result = centred * scale if weight is None else centred * scale * weight
+    result = x.like((result if bias is None else result + bias).to(x.dtype))
+    sizes = reduced_sizes(x, dims, keepdim=True)
+    return [Laid(y, range(x.ndim)) for y in (result, Padded(mean, sizes), Padded(scale, sizes))]
+
+
+@rule(aten.native_layer_norm_backward.default, symbolic=True)
+def layer_norm_backward(
+    op: OpOverload,
+    grad: Padded,
+    x: Padded,
+    shape: Sequence[Dim],
+    mean: Padded,
+    scale: Padded,
+    weight: Any,
+    bias: Any,
+    wanted: Sequence[bool],
+) -> Any:
+    x, dims, (weight, bias) = _normalized(x, shape, weight, bias)
+    upstream, outer = for_summing(grad.resized(x.sizes).data), list(range(dims[0]))
+    standard = (x.data - mean.data) * scale.data
+
+    def over_rows(data: torch.Tensor, like: torch.Tensor) -> Padded:
+        total = x.like(data).filled(0, outer).sum(outer) if outer else data
+        return Padded(total.to(like.dtype), x.sizes[dims[0] :])
+
+    results: list[Padded | None] = [None, None, None]
+    if wanted[0]:
+        inner = upstream if weight is None else upstream * weight
+        shift, tilt = (
+            true_mean(x.like(data), dims, keepdim=True) for data in (inner, inner * standard)
+        )
+        results[0] = Laid(
+            x.like(((inner - shift - standard * tilt) * scale.data).to(x.dtype)), range(x.ndim)
+        )
+    if wanted[1] and weight is not None:
+        results[1] = over_rows(upstream * standard, weight)
+    if wanted[2] and bias is not None:
+        results[2] = over_rows(upstream, bias)
+    return results

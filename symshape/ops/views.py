@@ -1,0 +1,227 @@
+"""View ops, with their in-place, ``_copy``, ``_scatter`` and ``_backward`` forms, from one table."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from symshape._compat import core
+from symshape._compat.core import OpOverload
+from symshape.call import Call, map_values
+from symshape.context import here
+from symshape.layouts import reshape, views
+from symshape.layouts.layout import Judge, Layout, dense, extent, is_empty, symbols_in
+from symshape.mutation import rebind
+from symshape.padded import strided
+from symshape.padded.broadcast import agree
+from symshape.probe import is_row_major
+from symshape.registry import info_of, intercept, overloads
+from symshape.results import Laid, allocate, finish, record
+from symshape.storage import Storage
+from symshape.symbolic.terms import any_of
+from symshape.symint import SYMBOLIC, to_term
+from symshape.tensor import Tracked, fills_its_memory, layout_of, storage_of, unwrap, wrap
+
+aten = torch.ops.aten
+
+Algebra = Callable[..., Any]
+
+_ALGEBRA: dict[str, Algebra] = {
+    "alias": views.alias,
+    "as_strided": views.as_strided,
+    "detach": views.alias,
+    "diagonal": views.diagonal,
+    "expand": views.expand,
+    "permute": views.permute,
+    "select": views.select,
+    "slice": views.slice_,
+    "split": views.split,
+    "split_with_sizes": views.split_with_sizes,
+    "squeeze": views.squeeze,
+    "t": views.t,
+    "transpose": views.transpose,
+    "unbind": views.unbind,
+    "unfold": views.unfold,
+    "unsafe_split": views.split,
+    "unsafe_split_with_sizes": views.split_with_sizes,
+    "unsqueeze": views.unsqueeze,
+    "view": reshape.view,
+    "_unsafe_view": reshape.view,
+    "_reshape_alias": lambda judge, layout, sizes, strides: reshape.view(judge, layout, sizes),
+    "view_as_real": views.view_as_real,
+    "view_as_complex": views.view_as_complex,
+    "_conj": views.alias,
+    "_neg_view": views.alias,
+}
+_IN_PLACE = ("as_strided", "squeeze", "t", "transpose", "unsqueeze")
+
+
+def _is_native(x: Tensor, *arguments: Any) -> bool:
+    """Whether the device's own views will do: it has strides, and nothing is symbolic."""
+    return not (type(x) is Tracked or x.is_xla or _any_symbolic(arguments))
+
+
+def _any_symbolic(values: Any) -> bool:
+    return any(
+        type(v) in SYMBOLIC or (type(v) in (list, tuple) and _any_symbolic(v)) for v in values
+    )
+
+
+def _derive(name: str, source: Layout, dtype: torch.dtype, args: Any, kwargs: Any) -> Any:
+    """The view's layout, or layouts, and dtype."""
+    context = here()
+    if name == "view" and isinstance(args[0], torch.dtype):
+        return views.retype(context, source, dtype.itemsize, args[0].itemsize), args[0]
+    if name in ("view_as_real", "view_as_complex"):
+        if dtype.is_complex != (name == "view_as_real") or not (
+            dtype.is_complex or dtype.is_floating_point
+        ):
+            raise RuntimeError(f"{name} is not supported for tensors of {dtype}")
+        dtype = dtype.to_real() if dtype.is_complex else dtype.to_complex()
+    args = map_values(lambda value: to_term(value, context.scope), args)
+    return _ALGEBRA[name](context, source, *args, **kwargs), dtype
+
+
+def require_inside(judge: Judge, storage: Storage, layout: Layout, dtype: torch.dtype) -> None:
+    judge.require(
+        any_of(is_empty(layout.sizes), extent(layout) * dtype.itemsize <= storage.nbytes),
+        f"setStorage: sizes {list(layout.sizes)}, strides {list(layout.strides)} and storage offset "
+        f"{layout.offset} are out of bounds for storage of size {storage.nbytes}",
+    )
+
+
+def _alias(name: str, op: OpOverload, x: Tensor, *args: Any, **kwargs: Any) -> Any:
+    storage = storage_of(x)
+    layouts, dtype = _derive(name, layout_of(x), x.dtype, args, kwargs)
+    if name == "as_strided":
+        require_inside(here(), storage, layouts, dtype)
+        storage.carries = True  # its backward calls as_strided again
+
+    def one(layout: Layout) -> Tracked:
+        view = wrap(storage, layout, dtype)
+        if (conj := x.is_conj() != (name == "_conj")) and dtype.is_complex:
+            core.set_conj(view, conj)
+        if x.is_neg() != (name == "_neg_view"):
+            core.set_neg(view, True)
+        if view._scope is not None and layout not in view._scope.step.events:
+            record(Call(info_of(op), (x,), {}), layout, dtype, None)
+        return view
+
+    if torch.is_inference_mode_enabled() and not x.is_inference():
+        with torch.inference_mode(False):  # a view shares its base's version counter
+            return map_values(one, layouts)
+    return map_values(one, layouts)
+
+
+def _view(name: str, op: OpOverload, x: Tensor, *args: Any, **kwargs: Any) -> Any:
+    if _is_native(x, *args) or (name == "detach" and type(x) is not Tracked):
+        return NotImplemented
+    if name == "detach" and _is_stealing_gradient(x):
+        return unwrap(x).data.clone()
+    if name == "_unsafe_view" and type(x) is not Tracked and not _any_symbolic(args):
+        return NotImplemented  # of a temporary, so the result aliases nothing
+    return _alias(name, op, x, *args, **kwargs)
+
+
+def _is_stealing_gradient(x: Tensor) -> bool:
+    """``AccumulateGrad`` detaches a gradient to keep it, and a plain leaf's should be plain."""
+    leaf = getattr(core.current_autograd_node(), "variable", None)
+    return (
+        leaf is not None and type(leaf) is not Tracked and not symbols_in(dense(layout_of(x).sizes))
+    )
+
+
+def _in_place(name: str, op: OpOverload, x: Tensor, *args: Any, **kwargs: Any) -> Any:
+    if _is_native(x, *args):
+        return NotImplemented
+    view = _alias(name, op, x, *args, **kwargs)
+    if type(x) is not Tracked and name != "as_strided" and view._scope is None:
+        keeps_layout = is_row_major(view._layout) and fills_its_memory(x)
+        if keeps_layout or x.requires_grad:
+            return op(x, *args, **kwargs)
+    return rebind(x, view)
+
+
+def _copy(name: str, op: OpOverload, x: Tensor, *args: Any, **kwargs: Any) -> Any:
+    if _is_native(x, *args):
+        return NotImplemented
+    call = Call(info_of(op), (x, *args), kwargs)
+    if name == "view" and not isinstance(args[0], torch.dtype):
+        sizes = reshape.infer_sizes(
+            here(), layout_of(x), [to_term(n, here().scope) for n in args[0]]
+        )
+        pieces = strided.reshape(unwrap(x), sizes)
+    else:
+        pieces = map_values(unwrap, _alias(name, op, x, *args, **kwargs))
+    copies = map_values(lambda p: Laid(p.like(p.data.clone()), range(p.ndim)), pieces)
+    return finish(call, copies)
+
+
+def _write(storage: Storage, view: Layout, source: Tensor, dtype: torch.dtype) -> None:
+    value = unwrap(source)
+    message = "expected src to have a size equal to the slice of self"
+    here().require(value.ndim == len(view.sizes), message)
+    for have, want in zip(value.sizes, view.sizes):
+        agree(have, want, message=message)
+    storage.write(view, value.resized(view.sizes).data.to(dtype, copy=True))
+
+
+def _scatter(name: str, op: OpOverload, x: Tensor, source: Tensor, *args: Any) -> Any:
+    """As in eager, the result is a copy of the whole storage, under ``x``'s layout."""
+    if _is_native(x, *args) and type(source) is not Tracked:
+        return NotImplemented
+    layout = layout_of(x)
+    if any(stride == 0 and size != 1 for size, stride in zip(layout.sizes, layout.strides)):
+        layout = dense(layout.sizes)
+        storage = Storage(unwrap(x).data.clone(), layout, here().scope)
+    else:
+        storage = storage_of(x).copy()
+    view, _ = _derive(name, layout, x.dtype, args, {})
+    if name == "as_strided":
+        require_inside(here(), storage, view, x.dtype)
+    _write(storage, view, source, x.dtype)
+    if layout == storage.home and name != "as_strided":
+        return allocate(Call(info_of(op), (x,), {}), storage.read(layout, x.dtype), layout)
+    storage.carries = True
+    return wrap(storage, layout, x.dtype)
+
+
+def _backward(name: str, op: OpOverload, grad: Tensor, sizes: Any, *args: Any) -> Any:
+    if _is_native(grad, sizes, *args):
+        return NotImplemented
+    context = here()
+    layout = dense(tuple(to_term(size, context.scope) for size in sizes))
+    view, _ = _derive(name, layout, grad.dtype, args, {})
+    zeros = torch.zeros(
+        context.reserve(layout.sizes, grad.dtype), dtype=grad.dtype, device=grad.device
+    )
+    storage = Storage(zeros, layout, context.scope)
+    _write(storage, view, grad, grad.dtype)
+    return allocate(Call(info_of(op), (grad,), {}), storage.read(layout, grad.dtype), layout)
+
+
+def _register(handler: Callable[..., Any], name: str, spelling: str) -> None:
+    packet = getattr(aten, spelling, None)
+    for op in overloads(packet) if packet else ():
+        is_out = any(argument.is_out for argument in core.schema(op).arguments)
+        if not is_out and not core.is_composite(op):
+            intercept(op)(functools.partial(handler, name))
+
+
+for _name in _ALGEBRA:
+    _register(_view, _name, _name)
+    _register(_copy, _name, f"{_name}_copy")
+for _name in _IN_PLACE:
+    _register(_in_place, _name, f"{_name}_")
+for _name in ("as_strided", "diagonal", "select", "slice"):
+    _register(_scatter, _name, f"{_name}_scatter")
+    _register(_backward, _name, f"{_name}_backward")
+
+
+@intercept(aten.lift_fresh.default, aten.detach_.default)
+def unchanged(op: OpOverload, x: Tensor) -> Tensor:
+    return x

@@ -1,0 +1,103 @@
+"""Writes whose result in eager is an accident of its loop order. These raise."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from symshape import device
+from symshape._compat import core
+from symshape.context import here
+from symshape.layouts import access
+from symshape.layouts.layout import Layout, cannot_overlap, extent, is_empty, symbols_in
+from symshape.padded.strided import addresses
+from symshape.padded.value import Padded
+from symshape.symbolic.terms import Condition, all_of, any_of, eq, maximum, memoised
+from symshape.tensor import Tracked, layout_of, memory_key
+
+_ITSELF = (
+    "unsupported operation: more than one element of the written-to tensor refers to a single "
+    "memory location. Please clone() the tensor before performing the operation."
+)
+_ANOTHER = (
+    "unsupported operation: some elements of the input tensor and the written-to tensor refer to "
+    "a single memory location. Please clone() the tensor before performing the operation."
+)
+
+
+def _uses(layout: Layout, length: int, where: torch.device) -> Tensor:
+    """How many entries of ``layout`` lie at each address below ``length``."""
+    found = addresses(layout, here().capacities(layout.sizes), where)
+    found = Padded(found, layout.sizes).filled(length).reshape(-1).clamp(0, length)
+    return found.new_zeros(length + 1).index_add(0, found, torch.ones_like(found))[:length]
+
+
+def _collide(target: Layout, source: Layout | None, where: torch.device) -> Tensor:
+    length = here().capacity(maximum(extent(target), 0))
+    written = _uses(target, length, where)
+    return (written > 1 if source is None else written * _uses(source, length, where) > 0).any()
+
+
+@memoised
+def _collide_statically(target: Layout, source: Layout | None) -> bool:
+    with core.no_dispatch_modes():
+        return bool(_collide(target, source, device.CPU))
+
+
+def _at_capacity(tensor: Tensor) -> Callable[[Layout], Layout | None]:
+    """A view's static window on the padded buffer: what is apart there is apart at every size."""
+    context = here()
+
+    def window(view: Layout) -> Layout | None:
+        if type(tensor) is not Tracked:
+            return None if symbols_in(view) else view
+        home = context.scope.layout_from(tensor._storage.scope, tensor._storage.home)
+        facts = context.facts(symbols_in(home) | symbols_in(view))
+        buffer, shape = context.capacities(home.sizes), context.capacities(view.sizes)
+        return access.window(home, buffer, view, shape, facts)
+
+    return window
+
+
+def _refuse(tensor: Tensor, target: Layout, source: Layout | None, message: str) -> None:
+    context = here()
+    layouts = [target] if source is None else [target, source]
+    if not any(map(symbols_in, layouts)):
+        if _collide_statically(target, source):
+            raise RuntimeError(message)
+        return
+    first, *second = windows = list(map(_at_capacity(tensor), layouts))
+    if None in windows or _collide_statically(first, *second or [None]):
+        collides = _collide(target, source, tensor.device)
+        if source is not None:  # entry for entry on itself is fine
+            same = _same_place(target, source)
+            collides = collides & (context.scalar(same, tensor.device) == 0)
+        context.check(~collides, message)
+
+
+def _same_place(a: Layout, b: Layout) -> Condition:
+    if len(a.sizes) != len(b.sizes):
+        return False
+    strides = (any_of(n <= 1, eq(s, t)) for n, s, t in zip(a.sizes, a.strides, b.strides))
+    return all_of(eq(a.offset, b.offset), *map(eq, a.sizes, b.sizes), *strides)
+
+
+def check_write(tensor: Tensor, sources: list[Tensor], repeats_allowed: bool) -> None:
+    """Raise, now or at the next check, if the write's result would depend on its order."""
+    context, target = here(), layout_of(tensor)
+    if 0 in target.sizes:
+        return
+    if not repeats_allowed and not cannot_overlap(target, context.facts(symbols_in(target))):
+        _refuse(tensor, target, None, _ITSELF)
+    for other in sources:
+        if memory_key(other) is not memory_key(tensor) or other.dtype != tensor.dtype:
+            continue
+        source = layout_of(other)
+        if source == target:
+            continue
+        apart = any_of(extent(target) <= source.offset, extent(source) <= target.offset)
+        harmless = any_of(apart, is_empty(source.sizes + target.sizes), _same_place(target, source))
+        if not context.holds(harmless):
+            _refuse(tensor, target, source, _ANOTHER)

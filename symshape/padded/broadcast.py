@@ -1,0 +1,97 @@
+"""Sizes that meet: those that must agree, and those that broadcast."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+
+import torch
+
+from symshape.context import here
+from symshape.layouts.layout import Sizes
+from symshape.padded.value import Padded, fit
+from symshape.symbolic.terms import Dim, Term, any_of, eq, ne, where
+
+
+def agree(first: Dim, *others: Dim, message: str = "sizes must match") -> Dim:
+    """One size for several that eager requires to be equal."""
+    context = here()
+    for other in others:
+        if other != first:
+            context.require(eq(first, other), f"{message}, but got {first} and {other}")
+            first = _preferred(first, other)
+    return first
+
+
+def _preferred(a: Dim, b: Dim) -> Dim:
+    """Of two equal sizes, the one that keeps buffers the same from step to step."""
+    if isinstance(a, Term) and isinstance(b, Term):
+        return b if b.weight < a.weight else a
+    static, dynamic = (a, b) if isinstance(a, int) else (b, a)
+    return dynamic if isinstance(dynamic, Term) and here().was_read(dynamic) else static
+
+
+def _meet(dim: int, a: Dim, b: Dim) -> Dim:
+    if a == b or b == 1:
+        return a
+    if a == 1:
+        return b
+    context = here()
+    context.require(
+        any_of(eq(a, b), eq(a, 1), eq(b, 1)),
+        f"The size of tensor a ({a}) must match the size of tensor b ({b}) "
+        f"at non-singleton dimension {dim}",
+    )
+    same = eq(a, b)
+    if context.holds(same) or (
+        isinstance(same, Term) and context.was_read(same) and context.peek(same)
+    ):
+        return _preferred(a, b)
+    if isinstance(b, int) or context.holds(any_of(same, eq(a, 1))):
+        return b
+    if isinstance(a, int) or context.holds(any_of(same, eq(b, 1))):
+        return a
+    return context.settle(where(eq(a, 1), b, a))
+
+
+def broadcast_sizes(*all_sizes: Sizes) -> Sizes:
+    def pair(a: Sizes, b: Sizes) -> Sizes:
+        if a == b:
+            return a
+        a, b = (1,) * (len(b) - len(a)) + a, (1,) * (len(a) - len(b)) + b
+        return tuple(_meet(dim, *sizes) for dim, sizes in enumerate(zip(a, b)))
+
+    return functools.reduce(pair, all_sizes, ())
+
+
+def stretched(x: Padded, sizes: Sequence[Dim]) -> Padded:
+    """``x`` made to broadcast, as a plain tensor would, against a buffer for ``sizes``."""
+    context = here()
+    target = tuple(
+        1 if old == 1 else new for old, new in zip(x.sizes, sizes[len(sizes) - x.ndim :])
+    )
+    data = fit(x.data, context.capacities(target))
+    for dim, (old, new) in enumerate(zip(x.sizes, target)):
+        if (
+            old != new
+            and data.shape[dim] > 1
+            and not context.holds(any_of(eq(old, new), ne(old, 1)))
+        ):
+            single = context.scalar(eq(old, 1), x.device)
+            first = data.narrow(dim, 0, 1)
+            if isinstance(single, torch.Tensor):
+                data = torch.where(single, first, data)
+            elif single:
+                data = first.expand_as(data)
+    return Padded(data, target, x.source)
+
+
+def expanded(x: Padded, sizes: Sizes) -> Padded:
+    """``x`` broadcast to ``sizes``, which must be possible."""
+    context = here()
+    message = f"a tensor of shape {list(x.sizes)} cannot be broadcast to shape {list(sizes)}"
+    context.require(x.ndim <= len(sizes), message)
+    for old, new in zip(x.sizes[::-1], sizes[::-1]):
+        context.require(any_of(eq(old, new), eq(old, 1)), message)
+    data, shape = stretched(x, sizes).data, context.reserve(sizes, x.dtype)
+    return Padded(data if data.shape == shape else data.expand(shape), sizes)

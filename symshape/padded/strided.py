@@ -1,0 +1,162 @@
+"""Reading and writing a view of a padded buffer, without the device's own ``as_strided``."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from symshape import device
+from symshape.context import here
+from symshape.layouts import access
+from symshape.layouts.access import Cut
+from symshape.layouts.layout import Layout, dense, dense_order, mapped, symbols_in
+from symshape.padded.compact import take_rows, unravel
+from symshape.padded.value import Padded, along, fit
+
+
+def _inverse(order: Any) -> list[int]:
+    return sorted(range(len(order)), key=order.__getitem__)
+
+
+def _permuted(data: Tensor, order: Any) -> Tensor:
+    return data if list(order) == sorted(order) else data.permute(*order)
+
+
+def _shaped(data: Tensor, shape: Any) -> Tensor:
+    return data if data.shape == tuple(shape) else data.reshape(shape)
+
+
+def _cut_for(home: Layout, buffer: Tensor, view: Layout, shape: tuple[int, ...]) -> Any:
+    """The view's static window and its cut. Either may be None."""
+    context = here()
+    symbols = symbols_in(home) | symbols_in(view)
+    window: Layout | None
+    if not symbols or all(context.scope.variables[name].exact for name in symbols):
+        window = mapped(view, context.scope.on_host) if symbols else view
+    else:
+        window = access.window(home, tuple(buffer.shape), view, shape, context.facts(symbols))
+    return window, window and access.cut(window, buffer.numel())
+
+
+def _region(ordered: Tensor, cut: Cut) -> Tensor:
+    count = math.prod(cut.shape)
+    if cut.start or count != ordered.numel():
+        flat = _shaped(ordered, (ordered.numel(),))
+        ordered = fit(flat[min(cut.start, len(flat)) : cut.start + count], (count,))
+    return _shaped(ordered, cut.shape)
+
+
+def _read_cut(ordered: Tensor, window: Layout, cut: Cut) -> Tensor:
+    data = _region(ordered, cut)
+    for piece in cut.slices:
+        data = torch.ops.aten.slice.Tensor(data, *piece)
+    data = _permuted(_shaped(data, [window.sizes[dim] for dim in cut.dims]), _inverse(cut.dims))
+    data = _shaped(data, [size if dim in cut.dims else 1 for dim, size in enumerate(window.sizes)])
+    return data if data.shape == window.sizes else data.expand(window.sizes)
+
+
+def _write_cut(ordered: Tensor, window: Layout, cut: Cut, value: Tensor) -> Tensor:
+    """The steps of ``_read_cut``, backwards."""
+    for dim, size in enumerate(window.sizes):
+        if size > 1 and dim not in cut.dims:  # a repeated entry, whose first copy is valid
+            value = value.narrow(dim, 0, 1)
+    value = _shaped(value, [window.sizes[dim] for dim in sorted(cut.dims)])
+    value = _permuted(value, [sorted(cut.dims).index(dim) for dim in cut.dims])
+    levels = [_region(ordered, cut)]
+    for piece in cut.slices:
+        levels.append(torch.ops.aten.slice.Tensor(levels[-1], *piece))
+    value = _shaped(value, levels.pop().shape)
+    for level, piece in zip(levels[::-1], cut.slices[::-1]):
+        value = level.slice_scatter(value, *piece)
+    length = ordered.numel()
+    if cut.start or value.numel() != length:
+        flat, start = ordered.reshape(length), min(cut.start, length)
+        value = value.reshape(-1)[: length - start]
+        value = torch.cat([flat[:start], value, flat[start + len(value) :]])
+    return _shaped(value, ordered.shape)
+
+
+def addresses(view: Layout, shape: tuple[int, ...], where: torch.device) -> Tensor:
+    """The address of each entry of a buffer of ``shape`` that holds ``view``."""
+    context = here()
+    found = device.indices(1, where).reshape(()) + context.scalar(view.offset, where)
+    for dim, (length, stride) in enumerate(zip(shape, view.strides)):
+        steps = device.indices(length, where) * context.scalar(stride, where)
+        found = found + along(steps, dim, len(shape))
+    return found
+
+
+class _Rows:
+    """A view as rows of the buffer, found by computing their addresses."""
+
+    def __init__(self, home: Layout, buffer: Tensor, view: Layout, shape: tuple[int, ...]) -> None:
+        context = here()
+        inner = access.row_dims(home, view)
+        outer = [dim for dim in range(len(shape)) if dim not in inner]
+        self.width = width = math.prod(shape[dim] for dim in inner)
+        self.order = (*outer, *inner)
+        self.shape = [shape[dim] for dim in self.order]
+        sizes = tuple(view.sizes[dim] for dim in outer)
+        strides = tuple(0 if view.sizes[dim] == 1 else view.strides[dim] // width for dim in outer)
+        starts = Layout(sizes, strides, view.offset // width)
+        rows = addresses(starts, tuple(self.shape[: len(outer)]), buffer.device)
+        *lengths, last = access.block_lengths(home, home.sizes)
+        if lengths:  # step over the padding between blocks
+            true = [context.scalar(length, buffer.device) for length in (*lengths, last // width)]
+            *padded, padded_last = access.block_lengths(home, tuple(buffer.shape))
+            units = dense((*padded, padded_last // width)).strides
+            rows = sum(at * unit for at, unit in zip(unravel(rows, true), units))
+        self.rows = Padded(rows, sizes)
+
+    def read(self, ordered: Tensor) -> Tensor:
+        table = ordered.reshape(ordered.numel() // self.width, self.width)
+        data = take_rows(table, 0, self.rows.data.reshape(-1))
+        return _permuted(data.reshape(self.shape), _inverse(self.order))
+
+    def write(self, ordered: Tensor, value: Tensor) -> Tensor:
+        count = ordered.numel() // self.width
+        table = fit(ordered.reshape(count, self.width), (count + 1, self.width))
+        rows = self.rows.filled(count).reshape(-1).clamp(0, count)  # padding goes to a spare row
+        value = _permuted(value, self.order).reshape(len(rows), self.width)
+        return table.index_put((rows,), value)[:count].reshape(ordered.shape)
+
+
+def read(home: Layout, buffer: Tensor, view: Layout) -> Tensor:
+    """The padded entries of ``view``. They may share memory with ``buffer``."""
+    shape = here().reserve(view.sizes, buffer.dtype)
+    if 0 in shape or not buffer.numel():
+        return buffer.new_zeros(shape)
+    ordered = _permuted(buffer, dense_order(home))
+    window, cut = _cut_for(home, buffer, view, shape)
+    if cut:
+        return _read_cut(ordered, window, cut)
+    return _Rows(home, buffer, view, shape).read(ordered)
+
+
+def write(home: Layout, buffer: Tensor, view: Layout, value: Tensor) -> Tensor:
+    """A new buffer, in which the valid entries of ``view`` are those of the padded ``value``."""
+    if not value.numel() or not buffer.numel():
+        return buffer
+    order, shape = dense_order(home), tuple(value.shape)
+    ordered = _permuted(buffer, order)
+    window, cut = _cut_for(home, buffer, view, shape)
+    if cut:
+        padded = Padded(value, view.sizes)
+        if padded.padding() is not None:
+            value = padded.filled(_read_cut(ordered, window, cut))
+        ordered = _write_cut(ordered, window, cut, value)
+    else:
+        ordered = _Rows(home, buffer, view, shape).write(ordered, value)
+    return _permuted(ordered, _inverse(order))
+
+
+def reshape(x: Padded, sizes: Any) -> Padded:
+    """The same entries in row-major order under other sizes, whose product must be the same."""
+    sizes = tuple(sizes)
+    if sizes == x.sizes:
+        return x
+    home = dense(x.sizes)
+    return Padded(read(home, fit(x.data, here().capacities(x.sizes)), dense(sizes)), sizes)

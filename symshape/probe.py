@@ -1,0 +1,250 @@
+"""What eager would make of an op's results, learnt from runs on stand-ins, and cached.
+
+Stride order and dtypes come from the CPU kernel itself, on tiny tensors whose dimensions are
+ordered like the real ones, because torch's meta kernels often disagree with it. Sizes come from
+two runs of the meta kernel, with different numbers for the dynamic sizes.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import warnings
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from symshape._compat import core
+from symshape._compat.core import OpOverload
+from symshape.call import Call, map_values, tensors_in
+from symshape.context import here
+from symshape.layouts.layout import Layout, Sizes, dense, dense_order, mapped, symbols_in
+from symshape.symbolic import prover, terms
+from symshape.symbolic.evaluate import evaluate
+from symshape.symbolic.prover import Facts
+from symshape.symbolic.terms import Term, eq, memoised
+from symshape.symint import SYMBOLIC, to_term
+from symshape.tensor import Tracked, layout_of
+
+# Ops whose results are not row-major even when all their inputs are.
+_IRREGULAR = (
+    *("aten::linalg_", "aten::_linalg_", "aten::_fft_", "aten::cholesky", "aten::_cholesky"),
+    *("aten::lu_", "aten::triangular_solve", "aten::geqrf", "aten::ormqr", "aten::index"),
+    *("aten::_scaled_dot_product", "aten::channel_shuffle"),
+)
+_ROW_MAJOR = {
+    f"aten::{name}" for name in ("mm", "addmm", "bmm", "baddbmm", "index_select", "gather")
+}
+
+
+class _Operand(NamedTuple):
+    layout: Layout
+    dtype: torch.dtype
+
+
+class Result(NamedTuple):
+    order: tuple[int, ...]
+    dtype: torch.dtype
+
+
+def _signature(call: Call, numbers: Callable[[Any], Any]) -> tuple[Any, ...]:
+    """The arguments, hashable and with no data."""
+
+    def freeze(value: Any) -> Any:
+        if isinstance(value, Tensor):
+            layout = layout_of(value)
+            return _Operand(_at_zero(layout) if layout.offset != 0 else layout, value.dtype)
+        if isinstance(value, list | tuple):
+            return tuple(map(freeze, value))
+        if isinstance(value, SYMBOLIC):
+            value = to_term(value, here().scope)
+        # With its type, because 1, 1.0 and True are equal as keys.
+        return None if isinstance(value, torch.Generator) else _Value(numbers(value), type(value))
+
+    return freeze(call.args), tuple((name, freeze(value)) for name, value in call.kwargs.items())
+
+
+class _Value(NamedTuple):
+    value: Any
+    kind: type
+
+
+@memoised
+def _at_zero(layout: Layout) -> Layout:
+    return Layout(layout.sizes, layout.strides)
+
+
+def _any_real(value: Any) -> Any:
+    return 1.0 if type(value) is float else value
+
+
+def _any_number(value: Any) -> Any:
+    kind = value.kind if type(value) is Term else type(value)
+    return kind(1) if kind in (bool, int, float, complex) else value
+
+
+def _run(op: OpOverload, signature: Any, where: str, tensor: Any, number: Any) -> list[Tensor]:
+    def thaw(value: Any) -> Any:
+        if isinstance(value, _Operand):
+            return tensor(value)
+        if isinstance(value, _Value):
+            return torch.device(where) if value.kind is torch.device else number(value.value)
+        return value and list(map(thaw, value)) if value != () else []
+
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(core.no_dispatch_modes())
+        stack.enter_context(warnings.catch_warnings())
+        warnings.simplefilter("ignore")
+        if torch.Tag.nondeterministic_seeded in op.tags:
+            stack.enter_context(torch.random.fork_rng(devices=[]))
+        return tensors_in(op(*thaw(signature[0]), **{k: thaw(v) for k, v in signature[1]}))
+
+
+def _generic(layout: Layout) -> Layout:
+    """The layout with numbers for its symbols, such that no size or stride collapses."""
+    for value in (1009, 5, 2):
+        found = mapped(layout, lambda entry, value=value: evaluate(entry, lambda _: value))  # type: ignore[misc]
+        pairs = zip((*layout.sizes, *layout.strides), (*found.sizes, *found.strides))
+        if all(number > 1 for entry, number in pairs if type(entry) is Term):
+            return found
+    return dense(tuple(2 if type(n) is Term else n for n in layout.sizes), dense_order(layout))
+
+
+def _shrunk(layout: Layout, small: Callable[[int], int]) -> Layout:
+    """A layout of small sizes with the same order, ties, gaps and repeats."""
+    sizes, strides = tuple(map(small, layout.sizes)), list(layout.strides)
+    old_stride = new_stride = 0
+    old_span = new_span = 1
+    for dim in sorted(range(len(sizes)), key=lambda d: (strides[d], sizes[d])):
+        if strides[dim] != old_stride:
+            old_stride = strides[dim]
+            new_stride = new_span if old_stride == old_span else new_span + 1
+        strides[dim] = new_stride
+        if old_stride:
+            old_span, new_span = (
+                old_stride * layout.sizes[dim],
+                max(new_span, new_stride * sizes[dim]),
+            )
+    return Layout(sizes, tuple(strides))
+
+
+def _attempts(op: OpOverload, signature: Any, pointwise: bool) -> Any:
+    operands = [leaf for leaf in _leaves(signature) if isinstance(leaf, _Operand)]
+    ranks = sorted({n for operand in operands for n in _generic(operand.layout).sizes if n > 1})
+
+    def tiny(small: Callable[[int], int]) -> Callable[[_Operand], Tensor]:
+        def make(operand: _Operand) -> Tensor:
+            layout = _shrunk(_generic(operand.layout), lambda n: n if n < 2 else small(n))
+            extent = 1 + sum(n * s for n, s in zip(layout.sizes, layout.strides))
+            is_index = not pointwise and operand.dtype in (torch.int64, torch.int32)
+            memory = torch.full((extent,), int(not is_index), dtype=operand.dtype, device="cpu")
+            return memory.as_strided(layout.sizes, layout.strides)
+
+        return make
+
+    def meta(operand: _Operand) -> Tensor:
+        layout = _generic(operand.layout)
+        return torch.empty_strided(layout.sizes, layout.strides, dtype=operand.dtype, device="meta")
+
+    def number(value: Any) -> Any:
+        return evaluate(value, lambda _: 2)
+
+    # A backward kernel trusts its size arguments, which shrinking would make lie.
+    if pointwise or "backward" not in op.name():
+        if len(ranks) <= 4:
+            yield "cpu", tiny(lambda n: 2 + ranks.index(n)), number
+        yield "cpu", tiny(lambda n: 2), number
+    yield "meta", meta, lambda value: evaluate(value, lambda _: 1009)
+
+
+def _leaves(value: Any) -> list[Any]:
+    return [leaf for item in value for leaf in _leaves(item)] if type(value) is tuple else [value]
+
+
+@memoised
+def _results(op: OpOverload, signature: Any, pointwise: bool) -> tuple[Result, ...] | None:
+    for where, tensor, number in _attempts(op, signature, pointwise):
+        with contextlib.suppress(RuntimeError, ValueError, IndexError, TypeError, AssertionError):
+            return tuple(
+                Result(order_of(t), t.dtype) for t in _run(op, signature, where, tensor, number)
+            )
+    return None
+
+
+def order_of(tensor: Tensor) -> tuple[int, ...]:
+    """A plain tensor's dimensions from outermost to innermost."""
+    sizes, strides = tensor.shape, tensor.stride()
+    return tuple(sorted(range(len(sizes)), key=lambda d: (-strides[d], sizes[d] == 1)))
+
+
+@memoised
+def is_row_major(layout: Layout) -> bool:
+    strides = dense(layout.sizes).strides
+    return all(n == 1 or a == b for n, a, b in zip(layout.sizes, layout.strides, strides))
+
+
+def results(call: Call, dtypes: bool = False) -> tuple[Result, ...] | None:
+    """Each result's stride order and dtype. None if all are row-major and ``dtypes`` is false."""
+    info = call.info
+    if not dtypes:
+        if info.name in _ROW_MAJOR:
+            return None
+        regular = all(
+            (type(t) is not Tracked and t.is_xla) or is_row_major(layout_of(t))
+            for t in call.tensors
+        )
+        formatted = call.kwargs.get("memory_format") in (
+            torch.channels_last,
+            torch.channels_last_3d,
+        )
+        if (
+            regular
+            and not formatted
+            and (not info.name.startswith(_IRREGULAR) or _few_indices(call))
+        ):
+            return None
+    signature = _signature(call, _any_number if info.is_pointwise else _any_real)
+    return _results(info.op, signature, info.is_pointwise)
+
+
+def _few_indices(call: Call) -> bool:
+    return call.info.name.startswith("aten::index") and all(t.ndim <= 1 for t in call.tensors[1:])
+
+
+@memoised
+def _sizes(op: OpOverload, signature: Any, facts: Facts) -> tuple[tuple[Any, ...], ...] | None:
+    leaves = _leaves(signature)
+    entries = [n for leaf in leaves if isinstance(leaf, _Operand) for n in leaf.layout.sizes]
+    entries += [leaf.value for leaf in leaves if isinstance(leaf, _Value)]
+    dynamic = list(dict.fromkeys(entry for entry in entries if type(entry) is Term))
+    first = {n: next(m for m in dynamic if prover.holds(eq(n, m), facts)) for n in dynamic}
+    runs = []
+    for start, step in ((120, 24), (168, 48)):
+        values = {n: start + step * dynamic.index(first[n]) for n in dynamic}
+
+        def number(value: Any, values: Any = values) -> Any:
+            return values[value] if type(value) is Term else value
+
+        def meta(operand: _Operand, number: Any = number) -> Tensor:
+            shape = map_values(number, operand.layout.sizes)
+            return torch.empty(shape, dtype=operand.dtype, device="meta")
+
+        try:
+            runs.append((values, _run(op, signature, "meta", meta, number)))
+        except (RuntimeError, ValueError, IndexError, TypeError, AssertionError):
+            return None
+    (low, small), (high, large) = runs
+
+    def size(a: int, b: int) -> Any:
+        return a if a == b else next((n for n in dynamic if (low[n], high[n]) == (a, b)), None)
+
+    return tuple(tuple(map(size, a.shape, b.shape)) for a, b in zip(small, large))
+
+
+def sizes(call: Call) -> tuple[Sizes, ...] | None:
+    """Each result's sizes: an int, an input's size, or None. None if the meta kernel fails."""
+    signature = _signature(call, _any_real)
+    symbols = frozenset().union(*(symbols_in(layout_of(tensor)) for tensor in call.tensors))
+    symbols |= terms.symbols_of(v.value for v in _leaves(signature) if isinstance(v, _Value))
+    return _sizes(call.info.op, signature, here().facts(symbols))

@@ -1,0 +1,46 @@
+"""For each cause of a sync, the spelling that avoids it."""
+
+from __future__ import annotations
+
+import re
+
+from symshape.source import Site
+
+_ON_DEVICE = "Keep the value in a tensor, or read it after the block."
+_SCALARS = "With track(scalars=True), .item() and .tolist() of an integer tensor give SymInts."
+_ASSUME = "If the answer is always the same, state it with symshape.assume(...)."
+_BOUND = "Bound it with symshape.assume(n <= limit), or clamp the tensor that it comes from."
+
+_REMEDIES = {
+    "len()": "len() must return a Python int. Write x.shape[0] to keep the size on the device.",
+    "int()": "A SymInt works as a size and as a number: leave it one. For range(n), "
+    "write torch.arange(n).",
+    "float()": "Write torch.sym_float(n), torch.sym_sqrt(n) or n ** 0.5, or use the SymInt as it is.",
+    "bool()": f"A Python branch needs the answer. Select with torch.where instead. {_ASSUME}",
+    "min()": "min() must compare its arguments. Write torch.sym_min(a, b).",
+    "max()": "max() must compare its arguments. Write torch.sym_max(a, b).",
+    "iteration": "A Python loop needs the length. Work on the whole tensor instead.",
+    "int(tensor)": f"Write tensor.item() instead. {_SCALARS}",
+    "bool(tensor)": "A Python branch needs the answer. Select with torch.where instead.",
+    ".item()": f"{_ON_DEVICE} {_SCALARS}",
+    ".tolist()": f"{_ON_DEVICE} {_SCALARS}",
+    "squeeze": "The number of dimensions depends on it. Name the static dimension: x.squeeze(1).",
+    "view": "This view is legal only at some sizes. Write reshape.",
+    "split": "The number of pieces depends on it. Give a list of sizes, or use tensor_split.",
+    "unbind": "The number of pieces depends on it. Work on the whole tensor instead.",
+    "a size with no upper bound": _BOUND,
+    "a check inside torch": _ASSUME,
+    "a C++ op that takes plain sizes": "Write it with simpler ops, which take symbolic sizes.",
+    "out=": "Leave out= out, and use the op's result.",
+}
+_NO_RULE = (
+    "It has no padded rule for these arguments, so it ran at the true size. "
+    "symshape.register_rule can give it one."
+)
+
+
+def advise(cause: str, site: Site) -> tuple[str, str]:
+    """The cause as the user wrote it, and its remedy."""
+    if cause == "bool()" and (builtin := re.search(r"(?<![\w.])(min|max)\(", site.text)):
+        cause = f"{builtin[1]}()"
+    return cause, _REMEDIES.get(cause, _NO_RULE if "::" in cause else _ON_DEVICE)

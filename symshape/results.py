@@ -1,0 +1,95 @@
+"""Turning padded results into the tensors that an op returns."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from symshape import probe
+from symshape.call import Call, map_values
+from symshape.context import here
+from symshape.layouts.layout import Layout, dense, symbols_in
+from symshape.padded.value import Padded
+from symshape.records import Event
+from symshape.storage import Storage
+from symshape.tensor import Tracked, layout_of, wrap
+
+_MOST_EVENTS = 4096
+
+
+class Laid(Padded):
+    """A result whose rule knows its stride order, from outermost to innermost."""
+
+    __slots__ = ("order",)
+
+    def __init__(self, value: Padded, order: Sequence[int]) -> None:
+        super().__init__(value.data, value.sizes)
+        self.order = tuple(order)
+
+
+def record(call: Call, layout: Layout, dtype: torch.dtype, buffer: Tensor | None) -> None:
+    """Remember where a symbolic layout first appeared."""
+    context = here()
+    events = context.scope.step.events
+    if layout not in events and symbols_in(layout) and len(events) < _MOST_EVENTS:
+        inputs = tuple(layout_of(tensor) for tensor in call.tensors if type(tensor) is Tracked)
+        shape = None if buffer is None else tuple(buffer.shape)
+        name = call.info.name.removeprefix("aten::")
+        events[layout] = Event(name, context.site(), inputs, dtype, shape)
+        context.recorder.step(context.scope.step)
+
+
+def allocate(call: Call, data: Tensor, layout: Layout) -> Tensor:
+    """A tensor with the dense ``layout`` that owns ``data``: a plain one, if that can say it all."""
+    if symbols_in(layout):
+        record(call, layout, data.dtype, data)
+    elif not data.is_xla:
+        whole = data.untyped_storage().nbytes() == data.numel() * data.element_size()
+        if whole and data.stride() == layout.strides:
+            return data
+        return data.new_empty_strided(layout.sizes, layout.strides).copy_(data)
+    elif 0 in layout.sizes or probe.is_row_major(layout):
+        return data
+    return wrap(Storage(data, layout, here().scope), layout, data.dtype)
+
+
+def finish(call: Call, returned: Any, inputs: Sequence[Tensor] = ()) -> Any:
+    """Wrap what a rule ``returned``. A result that shares memory with ``inputs`` is copied."""
+    laid_out, sizes, number = None, None, -1
+    borrowed = [tensor.untyped_storage() for tensor in inputs]
+
+    def one(value: Any) -> Any:
+        nonlocal laid_out, sizes, number
+        if not isinstance(value, Tensor | Padded):
+            return value
+        number += 1
+        if isinstance(value, Tensor):
+            if call.dynamic and value.ndim:
+                sizes = sizes or _inferred_sizes(call)
+                value = Padded(value, sizes[number])
+            else:
+                value = Padded(value)
+        data, order = value.data, value.order if type(value) is Laid else None
+        if order is None and value.ndim > 1:
+            laid_out = probe.results(call) or () if laid_out is None else laid_out
+            if number < len(laid_out) and len(laid_out[number].order) == value.ndim:
+                order = laid_out[number].order
+        if any(data.untyped_storage() is memory for memory in borrowed):
+            data = data.clone()
+        borrowed.append(data.untyped_storage())
+        return allocate(call, data, dense(value.sizes, order))
+
+    return map_values(one, returned)
+
+
+def _inferred_sizes(call: Call) -> Any:
+    found = probe.sizes(call)
+    if found is None or any(None in sizes for sizes in found):
+        raise here().error(
+            f"calls {call.info.op}, whose rule returned a bare tensor that symshape cannot size.\n"
+            "Return x.like(data) or symshape.Padded(data, sizes), or give the op a fake kernel."
+        )
+    return found

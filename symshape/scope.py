@@ -1,0 +1,160 @@
+"""The symbols of one step: their names, what is known of them, and the room they get.
+
+Names count from ``u0`` in each scope, so that a step repeats the last one's terms and its
+algebra is all cached. A line that runs again takes back the names it made that nothing uses any
+more, which keeps a loop flat.
+"""
+
+from __future__ import annotations
+
+import heapq
+import math
+import threading
+import weakref
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+
+from symshape import device, lowering
+from symshape.errors import CheckError
+from symshape.layouts.layout import Layout, mapped, symbols_in
+from symshape.records import Step, Variable
+from symshape.symbolic import prover, terms
+from symshape.symbolic.evaluate import evaluate
+from symshape.symbolic.intervals import Interval
+from symshape.symbolic.knowledge import Knowledge
+from symshape.symbolic.terms import Condition, Term, memoised, symbol
+
+Renaming = tuple[tuple[str, Term], ...]
+
+
+class Lease:
+    """Held by whatever uses a variable. When the last holder goes, its names are free."""
+
+    __slots__ = ("__weakref__", "names")
+
+    def __init__(self) -> None:
+        self.names: list[tuple[list[int], int]] = []
+
+    def __del__(self) -> None:
+        for free, number in self.names:
+            heapq.heappush(free, number)
+
+
+def between(value: Term, bounds: Interval) -> list[Condition]:
+    low, high = bounds
+    return [low == -math.inf or value >= low, high == math.inf or value <= high]
+
+
+@memoised
+def _renamed(layout: Layout, renaming: Renaming) -> Layout:
+    return mapped(layout, lambda entry: terms.substitute(entry, renaming))
+
+
+class Scope(Knowledge):
+    def __init__(self, options: Any) -> None:
+        super().__init__()
+        self.options = options  # for ops on its tensors after the block
+        self.step = Step()
+        self.variables = self.step.variables
+        self.notes: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
+        self.failure: CheckError | None = None
+        self.capacities: dict[Any, Any] = {}
+        self._names: dict[Variable, str] = {}
+        self._free: dict[Any, list[int]] = {}
+        self._computed: dict[str, dict[Any, torch.Tensor]] = {}
+        self._naming = threading.RLock()
+
+    def changed(self) -> None:
+        super().changed()
+        self.capacities.clear()
+
+    def declare(self, variable: Variable) -> tuple[Term, Lease]:
+        """Name ``variable`` here. The name lasts as long as the lease."""
+        with self._naming:
+            free = self._free.setdefault((variable.site, variable.op), [])
+            number = heapq.heappop(free) if free else len(self.variables)
+            name = f"u{number}"
+            if name in self.variables:
+                del self._names[self.variables[name]]
+                self._computed.pop(name, None)
+                self.forget(name)
+            self.variables[name], self._names[variable] = variable, name
+        lease = variable.lease and variable.lease()
+        if lease is None:
+            lease = Lease()
+            variable.lease = weakref.ref(lease)
+        # Scopes that have gone leave their entries behind; a tensor may outlive thousands.
+        lease.names[8:] = [(free, number)]
+        for fact in between(symbol(name), variable.bounds):
+            self.learn(fact)
+        return symbol(name), lease
+
+    def leases(self, symbols: Iterable[str]) -> list[Any]:
+        return [self.variables[name].lease() for name in symbols]  # type: ignore[misc]
+
+    def _adopt(self, symbols: frozenset[str], origin: Scope) -> Renaming:
+        """Names here for another scope's symbols. Facts among those named here come along."""
+        arrived = [name for name in sorted(symbols) if origin.variables[name] not in self._names]
+        for name in arrived:
+            self.declare(origin.variables[name])
+        for fact in origin.near(frozenset(arrived)) if arrived else ():
+            if all(origin.variables[name] in self._names for name in fact.symbols):
+                self.learn(terms.substitute(fact, self._renaming(fact.symbols, origin)))
+        return self._renaming(symbols, origin)
+
+    def _renaming(self, symbols: frozenset[str], origin: Scope) -> Renaming:
+        return tuple((n, symbol(self._names[origin.variables[n]])) for n in sorted(symbols))
+
+    def term_from(self, origin: Scope | None, value: Any) -> Any:
+        if origin is self or origin is None or type(value) is not Term:
+            return value
+        return terms.substitute(value, self._adopt(value.symbols, origin))
+
+    def layout_from(self, origin: Scope | None, layout: Layout) -> Layout:
+        if origin is self or origin is None:
+            return layout
+        return _renamed(layout, self._adopt(symbols_in(layout), origin))
+
+    def used_by(self, value: Term) -> list[Variable]:
+        return [self.variables[name] for name in value.symbols]
+
+    def on_host(self, value: Any) -> Any:
+        """The value of a term whose variables are all known."""
+        return evaluate(value, lambda name: self.variables[name].known)
+
+    def is_exact(self, value: Any) -> bool:
+        return type(value) is not Term or all(v.exact for v in self.used_by(value))
+
+    def most(self, size: Term) -> Any:
+        """The most that ``size`` can be within the room that its variables have."""
+        if self.is_exact(size):
+            return self.on_host(size)
+        rooms = ((name, self.variables[name].room) for name in size.symbols)
+        limits = (fact for name, room in rooms if room for fact in between(symbol(name), room))
+        return prover.upper_bound(size, self.near(size.symbols) | (set(limits) - {True}))
+
+    def computed(self, value: Term) -> dict[Any, torch.Tensor]:
+        """A cache for tensors derived from ``value``.
+
+        It belongs to the symbol that was named last, so reusing any name starts a new one.
+        """
+        if len(value.symbols) == 1:
+            (newest,) = value.symbols
+        else:
+            newest = max(value.symbols, key=lambda name: self.variables[name].serial)
+        return self._computed.setdefault(newest, {})
+
+    def drop_computed(self) -> None:
+        """On a lazy device, each tensor left alive would be an output of the step's graph."""
+        self._computed.clear()
+
+    def on_device(self, value: Term, where: torch.device) -> torch.Tensor:
+        cache = self.computed(value)
+        found = cache.get((value, where))
+        if found is None:
+            found = cache[value, where] = lowering.lower(
+                value, lambda name: device.move(self.variables[name].value, where)
+            )
+        return found

@@ -1,0 +1,1 @@
+"""Symbols, facts, bounds and the prover. Knows sympy, and nothing of tensors."""

@@ -1,0 +1,128 @@
+"""The sympy functions that sizes need, each with Python's meaning.
+
+They fold constants and little else, so that no rewrite of sympy's can change a value.
+"""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import sympy
+
+
+def _multiples(dividend: sympy.Expr, divisor: sympy.Expr) -> tuple[sympy.Expr, sympy.Expr]:
+    """Split ``dividend`` into ``quotient * divisor + rest``, by its summands."""
+    whole, rest = [], []
+    for summand in sympy.Add.make_args(dividend):
+        ratio = summand / divisor
+        if sympy.denom(ratio) == 1:
+            whole.append(ratio)
+        else:
+            rest.append(summand)
+    return sympy.Add(*whole), sympy.Add(*rest)
+
+
+class FloorDiv(sympy.Function):
+    """``a // b``."""
+
+    is_integer = True
+
+    @classmethod
+    def eval(cls, a: sympy.Expr, b: sympy.Expr) -> sympy.Expr | None:
+        if b == 0:
+            return None
+        if a.is_Integer and b.is_Integer:
+            return sympy.Integer(int(a) // int(b))
+        if sympy.denom(ratio := sympy.factor_terms(a) / sympy.factor_terms(b)) == 1:
+            return sympy.expand_mul(ratio, deep=False)
+        quotient, rest = _multiples(a, b)
+        return quotient + cls(rest, b) if quotient != 0 else None
+
+    def _sympystr(self, printer: Any) -> str:
+        a, b = (printer.parenthesize(arg, 60) for arg in self.args)
+        return f"({a}//{b})"
+
+    def _latex(self, printer: Any, exp: str | None = None) -> str:
+        a, b = map(printer._print, self.args)
+        return rf"\left\lfloor\frac{{{a}}}{{{b}}}\right\rfloor" + (f"^{{{exp}}}" if exp else "")
+
+
+class Remainder(sympy.Function):
+    """``a % b``, which has the sign of ``b``."""
+
+    is_integer = True
+
+    @classmethod
+    def eval(cls, a: sympy.Expr, b: sympy.Expr) -> sympy.Expr | None:
+        if b == 0:
+            return None
+        if a.is_Integer and b.is_Integer:
+            return sympy.Integer(int(a) % int(b))
+        if sympy.denom(sympy.factor_terms(a) / sympy.factor_terms(b)) == 1:
+            return sympy.S.Zero
+        quotient, rest = _multiples(a, b)
+        return cls(rest, b) if quotient != 0 else None
+
+    def _sympystr(self, printer: Any) -> str:
+        a, b = (printer.parenthesize(arg, 60) for arg in self.args)
+        return f"({a}%{b})"
+
+
+class Where(sympy.Function):
+    """``a if condition else b``, for integers."""
+
+    is_integer = True
+    is_commutative = True
+
+    @classmethod
+    def eval(cls, condition: sympy.Basic, a: sympy.Expr, b: sympy.Expr) -> sympy.Expr | None:
+        if condition is sympy.true or a == b:
+            return a
+        return b if condition is sympy.false else None
+
+
+class Opaque(sympy.Function):
+    """A Python operation that takes no part in algebra: floating point, mostly."""
+
+    compute: Callable[..., Any]
+
+    @classmethod
+    def eval(cls, *args: sympy.Expr) -> sympy.Expr | None:
+        if all(arg.is_Number for arg in args):
+            return sympy.sympify(cls.compute(*(int(a) if a.is_Integer else float(a) for a in args)))
+        return None
+
+
+def _opaque(name: str, compute: Callable[..., Any], integer: bool) -> type[Opaque]:
+    members = {"compute": staticmethod(compute), "is_integer": integer or None}
+    return type(name, (Opaque,), members)
+
+
+_REAL: dict[str, Callable[..., Any]] = {
+    "float": float,
+    "fadd": operator.add,
+    "fsub": operator.sub,
+    "fmul": operator.mul,
+    "fdiv": operator.truediv,
+    "fmod": operator.mod,
+    "fpow": operator.pow,
+    "fmin": min,
+    "fmax": max,
+    "fabs": abs,
+    "sqrt": math.sqrt,
+    "log2": math.log2,
+}
+_WHOLE: dict[str, Callable[..., Any]] = {
+    "floor": math.floor,
+    "ceil": math.ceil,
+    "trunc": math.trunc,
+    "round": round,
+    "ipow": operator.pow,
+    "bitand": operator.and_,
+    "bitor": operator.or_,
+    "bitxor": operator.xor,
+}
+OPAQUE = {name: _opaque(name, fn, name in _WHOLE) for name, fn in (_REAL | _WHOLE).items()}

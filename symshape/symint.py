@@ -1,0 +1,280 @@
+"""The node behind ``torch.SymInt``, ``SymBool`` and ``SymFloat``."""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from symshape.context import Context, active, context_for
+from symshape.layouts.layout import assuming_sizes
+from symshape.scope import Scope
+from symshape.symbolic import prover, terms
+from symshape.symbolic.terms import Term, opaque
+
+SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
+
+_WRAPPERS: dict[type, Any] = {int: torch.SymInt, float: torch.SymFloat, bool: torch.SymBool}
+_INSIDE_TORCH = "a check inside torch"
+
+
+class _ShapeEnv:
+    """The little of a ``ShapeEnv`` that torch's Python helpers for guards reach for."""
+
+    def evaluate_sym_node(
+        self, node: Node, size_oblivious: bool = False, fallback_value: Any = None
+    ) -> Any:
+        if fallback_value is None:
+            return node.guard_bool("", 0)
+        return node.guard_or_true("", 0) if fallback_value else node.guard_or_false("", 0)
+
+    def _maybe_evaluate_static(self, expr: Any, **options: Any) -> Any:
+        context = active()
+        return context.scope.prove(terms.term(expr)) if context else None
+
+
+class Node:
+    """A term, or a constant that torch has wrapped, with the scope that gives it meaning.
+
+    ``general`` marks strides given to C++, which compares them only to choose a fast path. Those
+    comparisons take the general case, and never sync.
+    """
+
+    __slots__ = ("general", "leases", "pytype", "scope", "value")
+
+    constant = hint = _hint = None
+    shape_env = _ShapeEnv()
+
+    def __init__(self, value: Any, scope: Scope | None = None, general: bool = False) -> None:
+        self.value, self.general = value, general
+        if type(value) is Term:
+            assert scope is not None
+            self.scope: Scope | None = scope
+            self.pytype, self.leases = value.kind, scope.leases(value.symbols)
+        else:
+            self.scope, self.pytype = None, type(value)
+
+    def resolve(self) -> tuple[Context, Any]:
+        """The context to ask about this node, and its term there."""
+        context = context_for(self.scope)
+        return context, context.scope.term_from(self.scope, self.value)
+
+    @property
+    def expr(self) -> Any:
+        return terms.to_sympy(self.resolve()[1])
+
+    def __repr__(self) -> str:
+        return repr(self.value)
+
+    _graph_repr = __repr__
+
+    def is_int(self) -> bool:
+        return self.pytype is int
+
+    def is_float(self) -> bool:
+        return self.pytype is float
+
+    def is_bool(self) -> bool:
+        return self.pytype is bool
+
+    def is_constant(self) -> bool:
+        return self.scope is None
+
+    def is_symbolic(self) -> bool:
+        return self.scope is not None
+
+    def is_nested_int(self) -> bool:
+        return False
+
+    def has_hint(self) -> bool:
+        return self.scope is None
+
+    def maybe_as_int(self) -> int | None:
+        return self.value if self.scope is None and self.pytype is int else None
+
+    def wrap_int(self, constant: Any) -> Node:
+        return Node(constant)
+
+    wrap_float = wrap_bool = wrap_int
+
+    def clone(self) -> Node:
+        return self
+
+    def __deepcopy__(self, memo: Any) -> Node:
+        return self
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Node, (self._read("saving"),)
+
+    def _read(self, cause: Any) -> Any:
+        if self.scope is None:
+            return self.value
+        context, value = self.resolve()
+        return context.decide(value, cause) if self.pytype is bool else context.read(value, cause)
+
+    def int_(self) -> int:
+        return self._read("int()")
+
+    def bool_(self) -> bool:
+        return self._read("bool()")
+
+    def guard_float(self, file: Any, line: int) -> float:
+        return float(self._read("float()"))
+
+    def _guess(self, at_least: int | None = None) -> Any:
+        """The answer if it costs nothing, else None."""
+        if self.scope is None:
+            return self.value
+        context, value = self.resolve()
+        if context.was_read(value):
+            return context.peek(value)
+        if self.pytype is not bool:
+            return None
+        facts = context.facts(value.symbols)
+        if at_least is not None:
+            facts = assuming_sizes(facts, list(map(terms.symbol, sorted(value.symbols))), at_least)
+        return prover.decide(value, facts)
+
+    def guard_int(self, file: Any, line: int) -> Any:
+        answer = self._guess(2 if self.general else None)
+        if answer is None and self.general and self.pytype is bool:
+            return self.value.expr.func.__name__ == "Unequality"
+        return self._read(_INSIDE_TORCH) if answer is None else answer
+
+    guard_bool = guard_int
+
+    def guard_size_oblivious(self, file: Any, line: int) -> bool:
+        answer = self._guess(2)
+        return self.guard_bool(file, line) if answer is None else answer
+
+    def guard_or_false(self, file: Any, line: int) -> bool:
+        return self._guess() is True
+
+    def guard_or_true(self, file: Any, line: int) -> bool:
+        return self._guess() is not False
+
+    def statically_known_true(self, file: Any, line: int) -> bool:
+        context, value = self.resolve()
+        return context.holds(value)
+
+    def expect_true(self, file: Any, line: int) -> bool:
+        context, value = self.resolve()
+        if context.scope.prove(value) is False:
+            context.read_checks()
+            return False  # torch has a better message
+        context.require(value, "the sizes do not suit this op")
+        return True
+
+    def expect_size(self, file: Any, line: int) -> bool:
+        return _apply(operator.ge, self, Node(0)).expect_true(file, line)
+
+    def sym_sum(self, summands: Sequence[Node]) -> Node:
+        return _apply(lambda *values: terms.total(values), *summands)
+
+    def round(self, ndigits: int | None = None) -> Node:
+        if ndigits is None:
+            return _apply(lambda x: opaque("round", x), self)
+        return Node(round(self._read("float()"), ndigits))
+
+    def str(self) -> Any:
+        return repr(self)
+
+
+def _apply(function: Callable[..., Any], *nodes: Node) -> Node:
+    context = active()
+    scope = context.scope if context else next((n.scope for n in nodes if n.scope), None)
+    if scope is None:
+        return Node(function(*(node.value for node in nodes)))
+    value = function(*(scope.term_from(node.scope, node.value) for node in nodes))
+    if type(value) is Term and value.weight > 64:
+        context = context or context_for(scope)
+        value = context.simplify(value) if value.kind is int else context.settle(value)
+    result = Node(value, scope, any(node.general for node in nodes))
+    if context:
+        context.fresh.clear()
+    return result
+
+
+def _opaque(name: str) -> Callable[..., Any]:
+    return lambda *operands: opaque(name, *operands)
+
+
+def _true_divide(a: Any, b: Any) -> Any:
+    return opaque("fdiv", opaque("float", a), opaque("float", b))
+
+
+def _power(base: Any, exponent: Any) -> Any:
+    if isinstance(exponent, int):
+        return terms.product([base] * exponent)
+    return opaque("ipow", base, exponent)
+
+
+# Each method's meaning for integers and booleans, and for reals where that differs.
+_METHODS: dict[str, tuple[Callable[..., Any], ...]] = {
+    "add": (operator.add, _opaque("fadd")),
+    "sub": (operator.sub, _opaque("fsub")),
+    "mul": (operator.mul, _opaque("fmul")),
+    "mod": (operator.mod, _opaque("fmod")),
+    "neg": (operator.neg, lambda x: opaque("fmul", x, -1.0)),
+    "abs": (lambda x: terms.maximum(x, -x), _opaque("fabs")),
+    "sym_min": (terms.minimum, _opaque("fmin")),
+    "sym_max": (terms.maximum, _opaque("fmax")),
+    "pos": (lambda x: x,),
+    **dict.fromkeys(("floordiv", "int_floordiv"), (operator.floordiv,)),
+    **dict.fromkeys(("truediv", "int_truediv"), (_true_divide, _opaque("fdiv"))),
+    **dict.fromkeys(("pow", "float_pow", "pow_by_natural"), (_power, _opaque("fpow"))),
+    "float_truediv": (_opaque("fdiv"),),
+    "lshift": (lambda a, b: a * _power(2, b),),
+    "rshift": (lambda a, b: a // _power(2, b),),
+    **{f"bitwise_{name}": (_opaque(f"bit{name}"),) for name in ("and", "or", "xor")},
+    **{name: (lambda x: x, _opaque(name)) for name in ("floor", "ceil", "trunc")},
+    **{f"sym_{name}": (_opaque(name),) for name in ("float", "sqrt", "log2")},
+    **{name: (getattr(operator, name),) for name in ("lt", "le", "gt", "ge")},
+    "eq": (terms.eq,),
+    "ne": (terms.ne,),
+    "is_integer": (lambda x: terms.eq(opaque("fmod", x, 1.0), 0.0),),
+    **dict.fromkeys(("and_", "sym_and"), (terms.all_of,)),
+    **dict.fromkeys(("or_", "sym_or"), (terms.any_of,)),
+    "sym_not": (terms.negate,),
+}
+_DIVISIONS = {"mod", "floordiv", "int_floordiv", "truediv", "int_truediv", "float_truediv"}
+
+
+def _method(name: str, meanings: tuple[Callable[..., Any], ...]) -> Callable[..., Node]:
+    def method(*nodes: Node) -> Node:
+        if name in _DIVISIONS and (nodes[1].scope or not nodes[1].value):
+            context, divisor = nodes[1].resolve()
+            context.require(terms.ne(divisor, 0), "division by zero", ZeroDivisionError)
+        if name in ("eq", "ne") and nodes[0].pytype is bool:
+            return Node(getattr(operator, name)(*(node.bool_() for node in nodes)))
+        return _apply(meanings[-1 if nodes[0].pytype is float else 0], *nodes)
+
+    return method
+
+
+for _name, _meanings in _METHODS.items():
+    setattr(Node, _name, _method(_name, _meanings))
+for _name in ("sin", "cos", "tan", "sinh", "cosh", "tanh", "asin", "acos", "atan"):
+    setattr(Node, f"sym_{_name}", lambda x, f=getattr(math, _name): Node(f(x.guard_float("", 0))))
+
+
+def to_symint(value: Any, scope: Scope | None, general: bool = False) -> Any:
+    """A term as torch's symbolic number. Constants stay as they are."""
+    if type(value) is not Term:
+        return value
+    return _WRAPPERS[value.kind](Node(value, scope, general))
+
+
+def is_ours(value: Any) -> bool:
+    return isinstance(value, SYMBOLIC) and isinstance(value.node, Node)
+
+
+def to_term(value: Any, scope: Scope) -> Any:
+    """The term in ``scope`` for one of torch's symbolic numbers. Anything else stays as it is."""
+    if not isinstance(value, SYMBOLIC):
+        return value
+    node = value.node
+    return scope.term_from(node.scope, node.value) if isinstance(node, Node) else int(value)

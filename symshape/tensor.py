@@ -1,0 +1,259 @@
+"""The tensor subclasses, and the way between any tensor and its padded data."""
+
+from __future__ import annotations
+
+import functools
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from symshape._compat import core
+from symshape.context import here
+from symshape.layouts import views
+from symshape.layouts.layout import Layout, dense, is_ordered, symbols_in
+from symshape.padded.value import Padded
+from symshape.scope import Scope
+from symshape.storage import Storage
+from symshape.symint import to_symint
+
+_CHANNELS_LAST = {torch.channels_last: (0, 2, 3, 1), torch.channels_last_3d: (0, 2, 3, 4, 1)}
+
+
+class Reentrant(Tensor):
+    """A tensor that turns tracking back on for whatever is done with it after its block."""
+
+    _scope: Scope | None
+    resume_function: Callable[..., Any]  # both set by `tracking`, which is a layer above
+    resume_dispatch: Callable[..., Any]
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return Reentrant.resume_function(func, types, args, kwargs or {})
+
+
+class Carrier(Reentrant):
+    """A plain tensor in all but class, whose gradient will pass through a dynamic op."""
+
+
+class Tracked(Reentrant):
+    """A layout over a shared ``Storage``."""
+
+    _layout: Layout
+    _storage: Storage
+    _leases: list[Any]
+
+    @classmethod
+    def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        return Reentrant.resume_dispatch(op, args, kwargs or {})
+
+    # These answer without the round trip through C++ and both modes.
+
+    @functools.cached_property
+    def _shape(self) -> torch.Size:
+        return torch.Size([to_symint(size, self._scope) for size in self._layout.sizes])
+
+    @property
+    def shape(self) -> torch.Size:  # type: ignore[override]
+        return self._shape
+
+    def size(self, dim: int | None = None) -> Any:
+        return self._shape if dim is None else self._shape[self._axis(dim)]
+
+    def stride(self, dim: int | None = None) -> Any:
+        strides = tuple(to_symint(stride, self._scope) for stride in self._layout.strides)
+        return strides if dim is None else strides[self._axis(dim)]
+
+    def _axis(self, dim: int) -> int:
+        if not self._layout.sizes:
+            raise IndexError(f"Dimension specified as {dim} but tensor has no dimensions")
+        return views.wrap_dim(dim, len(self._layout.sizes))
+
+    def dim(self) -> int:
+        return len(self._layout.sizes)
+
+    ndim = property(dim)  # type: ignore[assignment]
+
+    def numel(self) -> int:
+        return to_symint(self._layout.numel, self._scope)
+
+    nelement = numel
+
+    def storage_offset(self) -> int:
+        return to_symint(self._layout.offset, self._scope)
+
+    def is_contiguous(self, memory_format: torch.memory_format = torch.contiguous_format) -> bool:
+        order = format_order(memory_format, self.dim())
+        return order is not None and has_order(self, order)
+
+
+def format_order(memory_format: torch.memory_format, rank: int) -> tuple[int, ...] | None:
+    """The dimensions of a memory format from outermost to innermost, if it suits the rank."""
+    order = _CHANNELS_LAST.get(memory_format, tuple(range(rank)))
+    return order if len(order) == rank else None
+
+
+def has_order(tensor: Tracked, order: tuple[int, ...]) -> bool:
+    layout, scope = tensor._layout, tensor._scope
+    return is_ordered(layout, order, scope.near(symbols_in(layout)) if scope else frozenset())
+
+
+def wrap(storage: Storage, layout: Layout, dtype: torch.dtype) -> Tracked:
+    """A tensor for ``layout``, which is in the running op's names."""
+    tensor = core.make_wrapper(Tracked, (1,) * len(layout.sizes), dtype, storage.buffer.device)
+    bind(tensor, storage, layout)
+    return tensor
+
+
+def bind(tensor: Tracked, storage: Storage, layout: Layout) -> None:
+    scope, symbols = here().scope, symbols_in(layout)
+    tensor._storage, tensor._layout = storage, layout
+    tensor._scope, tensor._leases = scope if symbols else None, scope.leases(symbols)
+    tensor.__dict__.pop("_shape", None)
+
+
+def become(tensor: Tensor, other: Tensor) -> None:
+    """Make the Python object ``tensor`` be what ``other`` was. Neither may be in a C++ call."""
+    tensor.__class__, other.__class__ = other.__class__, tensor.__class__
+    tensor.__dict__, other.__dict__ = tensor.__dict__ | other.__dict__, tensor.__dict__
+    core.swap_tensor_impl(tensor, other)
+
+
+def scope_of(tensor: Any) -> Scope | None:
+    if type(tensor) is Tracked:
+        return tensor._scope or tensor._storage.scope
+    return tensor._scope if type(tensor) is Carrier else None
+
+
+def is_dynamic(tensor: Any) -> bool:
+    """Whether any of its sizes is symbolic."""
+    return type(tensor) is Tracked and tensor._scope is not None and _has_term(tensor._layout.sizes)
+
+
+@functools.lru_cache(maxsize=1 << 12)
+def _has_term(sizes: tuple[Any, ...]) -> bool:
+    return any(type(size) is not int for size in sizes)
+
+
+def mark_carrier(tensor: Tensor) -> None:
+    """Note that a gradient of ``tensor``, or of what shares its memory, needs tracking."""
+    if type(tensor) is Tracked:
+        storage = tensor._storage
+        storage.carries = True
+        if storage.owner is not None and (owner := storage.owner()) is not None:
+            mark_carrier(owner)
+    elif type(tensor) in (Tensor, Carrier):
+        tensor.__class__ = Carrier
+        tensor._scope = here().scope  # type: ignore[attr-defined]
+        if (base := core.base_of(tensor)) is not None:
+            mark_carrier(base)
+
+
+_static_layout = functools.lru_cache(maxsize=1 << 12)(Layout)
+
+
+def layout_of(tensor: Tensor) -> Layout:
+    """The layout that eager would report, in the running op's names."""
+    if type(tensor) is Tracked:
+        return here().scope.layout_from(tensor._scope, tensor._layout)
+    if not tensor.is_xla:
+        return _static_layout(tuple(tensor.shape), tensor.stride(), tensor.storage_offset())
+    replayed = _replayed(tensor)
+    return dense(tuple(tensor.shape)) if replayed is None else replayed[0]
+
+
+def _replayed(view: Tensor) -> tuple[Layout, bool, bool] | None:
+    """The layout, conjugate bit and negative bit of a view that torch_xla made and forgot."""
+    base = core.base_of(view)
+    if base is None or view.untyped_storage() is not memory_key(base):  # `base.data` was rebound
+        return None
+    key = id(view), core.version(view)
+    if key not in _replays:
+        with core.no_dispatch_modes(), torch.inference_mode(False):
+            twin = core.replay_view(view, torch.empty(base.shape, dtype=base.dtype, device="meta"))
+        found = None
+        if twin is not None and twin.shape == view.shape:
+            found = layout_of(twin), twin.is_conj(), twin.is_neg()
+        _replays[key] = found, weakref.ref(view, lambda _: _replays.pop(key, None))
+    return _replays[key][0]
+
+
+_replays: dict[Any, Any] = {}
+
+
+def storage_of(tensor: Tensor) -> Storage:
+    """A tracked tensor's storage, or one over a plain tensor's memory."""
+    if type(tensor) is Tracked:
+        return tensor._storage
+    base = core.base_of(tensor)
+    if tensor.is_xla:
+        owner = tensor if base is None or _replayed(tensor) is None else base
+        if type(owner) is Tracked:
+            return owner._storage
+        # Detached, so that the views stay behind when `owner.data` is rebound.
+        buffer = owner.detach()
+    else:
+        owner = tensor if base is None else base
+        length = tensor.untyped_storage().nbytes() // tensor.element_size()
+        buffer = tensor.as_strided((length,), (1,), 0)
+        core.set_conj(buffer, False)
+        core.set_neg(buffer, False)
+    return Storage(buffer, dense(tuple(buffer.shape)), here().scope, owner)
+
+
+def memory_key(tensor: Tensor) -> Any:
+    """The same object for tensors that share memory."""
+    return tensor._storage.key if type(tensor) is Tracked else tensor.untyped_storage()
+
+
+def is_forgotten_view(tensor: Tensor) -> bool:
+    """Whether this plain tensor is a view on XLA, whose own strides and values may be wrong."""
+    return tensor.is_xla and core.base_of(tensor) is not None and _replayed(tensor) is not None
+
+
+def tracked(tensor: Tensor) -> Tracked:
+    """``tensor`` itself, or a tracked alias with its true layout."""
+    if type(tensor) is Tracked:
+        return tensor
+    twin = wrap(storage_of(tensor), layout_of(tensor), tensor.dtype)
+    _, conj, neg = (tensor.is_xla and _replayed(tensor)) or (
+        None,
+        tensor.is_conj(),
+        tensor.is_neg(),
+    )
+    core.set_conj(twin, conj)
+    core.set_neg(twin, neg)
+    return twin
+
+
+def _flipped(tensor: Tensor, data: Tensor) -> Tensor:
+    if tensor.is_conj():
+        data = data.conj_physical()
+    return data.neg() if tensor.is_neg() else data
+
+
+def unwrap(tensor: Tensor) -> Padded:
+    """The data of any tensor, padded to the capacities that hold now."""
+    if type(tensor) is not Tracked:
+        return Padded(tensor, None, tensor)
+    layout = layout_of(tensor)
+    return Padded(
+        _flipped(tensor, tensor._storage.read(layout, tensor.dtype)), layout.sizes, tensor
+    )
+
+
+def store(tensor: Tensor, data: Tensor) -> None:
+    """Write padded ``data``, of the tensor's own dtype and capacities, through ``tensor``."""
+    if type(tensor) is Tracked:
+        tensor._storage.write(layout_of(tensor), _flipped(tensor, data))
+    else:
+        tensor.copy_(data)
+
+
+def fills_its_memory(tensor: Tensor) -> bool:
+    if type(tensor) is Tracked:
+        return tensor._layout == tensor._storage.home
+    whole = tensor.is_xla or tensor.untyped_storage().nbytes() == tensor.nbytes
+    return whole and core.base_of(tensor) is None

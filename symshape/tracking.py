@@ -1,0 +1,95 @@
+"""``track``: opening and closing a block."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import functools
+import threading
+from collections.abc import Iterator
+from typing import Any
+
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+
+from symshape import device
+from symshape.context import Context, active
+from symshape.modes import Tracking
+from symshape.options import MAX_BUFFER_BYTES, Options
+from symshape.scope import Scope
+from symshape.trace import Trace
+
+
+def track(
+    *,
+    padding: str = "auto",
+    scalars: bool = False,
+    strict: bool = False,
+    max_buffer_bytes: float = MAX_BUFFER_BYTES,
+) -> contextlib._GeneratorContextManager[Trace]:
+    """Track layouts symbolically, as a context manager that yields a ``Trace`` or as a decorator.
+
+    Args:
+        padding: How long buffers are along a dynamic dimension: ``"exact"`` (the true size),
+            ``"bound"`` (the upper bound), ``"bucket"`` (the next power of two), or ``"auto"``
+            (bound on XLA, exact elsewhere).
+        scalars: Make ``.item()`` and ``.tolist()`` of integer tensors give ``SymInt``s.
+        strict: Raise ``SyncError`` at a sync. Blocks inside this one are strict too.
+        max_buffer_bytes: Refuse a padded buffer that is larger.
+    """
+    return block(Options(padding, scalars, strict, max_buffer_bytes))
+
+
+@contextlib.contextmanager
+def block(options: Options) -> Iterator[Trace]:
+    outer = active()
+    if outer is not None and outer.in_block:
+        options = dataclasses.replace(options, strict=options.strict or outer.options.strict)
+        with _recording(outer, options) as trace:
+            yield trace
+    else:
+        with opened(Context(options)) as trace:
+            yield trace
+
+
+@contextlib.contextmanager
+def opened(context: Context) -> Iterator[Trace]:
+    """The outermost block of a thread."""
+    _watch_optimizers()
+    device.tracking_threads.add(threading.get_ident())
+    try:
+        with Tracking(context), _recording(context, context.options) as trace:
+            yield trace
+    finally:
+        context.scope.drop_computed()
+        device.tracking_threads.discard(threading.get_ident())
+
+
+@contextlib.contextmanager
+def _recording(context: Context, options: Options) -> Iterator[Trace]:
+    trace, before = Trace(), context.options
+    context.options = context.scope.options = options
+    context.recorder.traces.append(trace)
+    try:
+        yield trace
+    except Exception:
+        context.read_checks()  # one that failed came first, and may be the cause
+        raise
+    else:
+        context.read_checks()
+    finally:
+        context.recorder.traces.pop()
+        context.options = context.scope.options = before
+
+
+@functools.cache
+def _watch_optimizers() -> None:
+    """For good: removing a hook would break an optimizer that another thread is stepping."""
+    register_optimizer_step_pre_hook(_before_optimizer_step)
+
+
+def _before_optimizer_step(*_: Any) -> None:
+    context = active()
+    if context is not None and context.in_block:
+        context.read_checks()
+        context.scope.drop_computed()
+        context.scope = Scope(context.options)

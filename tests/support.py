@@ -1,0 +1,32 @@
+"""What several test modules share."""
+
+import contextlib
+from dataclasses import dataclass
+
+
+@dataclass
+class Counts:
+    compiles: int = 0
+    executions: int = 0
+    transfers: int = 0  # from the device
+
+
+@contextlib.contextmanager
+def xla_counts():
+    """XLA's own counts for the work inside, which is launched on the way out."""
+    import torch_xla
+    from torch_xla.core.xla_model import wait_device_ops
+    from torch_xla.debug import metrics
+
+    def count(name):
+        return (metrics.metric_data(name) or [0])[0]
+
+    torch_xla.sync()
+    wait_device_ops()
+    metrics.clear_all()
+    counts = Counts()
+    yield counts
+    torch_xla.sync()
+    wait_device_ops()
+    counts.compiles, counts.executions = count("CompileTime"), count("ExecuteTime")
+    counts.transfers = count("TransferFromDeviceTime")
