@@ -9,7 +9,9 @@ import sympy
 import torch
 from torch import Tensor
 
-from symshape import checks, functions, ops, registry  # noqa: F401  (importing them fills the tables)
+import symshape.functions  # importing these two fills the tables
+import symshape.ops  # noqa: F401
+from symshape import checks, registry
 from symshape._compat import core
 from symshape.context import context_for
 from symshape.functions.host import plain_copy

@@ -27,6 +27,7 @@ def assert_matches_eager(
     Compares the results' values, dtypes, sizes, strides and offsets, what ``fn`` wrote to its
     inputs, and the gradients of the inputs that require them. ``inputs`` are left unchanged.
     """
+    torch.empty(0, device=device)  # autograd serves only the devices that were up at its first use
     expected = _observe(fn, inputs, "cpu", contextlib.nullcontext())
     actual = _observe(fn, inputs, device, track(padding=padding, scalars=scalars))
     for name, wanted in expected.items():

@@ -23,9 +23,11 @@ def pytest_collection_modifyitems(items):
 
 
 def pytest_collection_finish(session):
-    # torch_xla has to be imported before the process's first backward.
+    # The XLA device has to be up before the process's first backward.
     if HAS_XLA_WHEEL and any(item.get_closest_marker("xla") for item in session.items):
-        import torch_xla  # noqa: F401
+        import torch_xla
+
+        torch_xla.device()
 
 
 @pytest.fixture(params=["cpu", pytest.param("xla", marks=pytest.mark.xla)])
