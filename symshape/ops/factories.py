@@ -65,6 +65,8 @@ def make(op: OpOverload, *args: Any, memory_format: Any = None, **options: Any) 
         return NotImplemented
     if "size" in given:
         given["size"] = _shape(sizes, options.get("dtype") or (like and like.dtype))
+    if op is aten.bernoulli.p:
+        given.setdefault("p", 0.5)  # which only the in-place twin has as its default
     if op is aten._efficientzerotensor.default:
         op = aten.zeros.default
     data = op(*(v.data if isinstance(v, Padded) else _kind(v) for v in given.values()), **options)

@@ -1,0 +1,103 @@
+"""Convolutions. Zeroed padding is the convolution's own, so a length may be dynamic too."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from symshape._compat.core import OpOverload
+from symshape.context import here
+from symshape.layouts.layout import Sizes
+from symshape.padded.broadcast import agree
+from symshape.padded.value import Padded, fit
+from symshape.registry import rule
+from symshape.symbolic.terms import Dim
+
+aten = torch.ops.aten
+
+
+class _Geometry(NamedTuple):
+    stride: Sequence[int]
+    padding: Sequence[int]
+    dilation: Sequence[int]
+    transposed: bool
+    output_padding: Sequence[int]
+    groups: int
+
+    def lengths(self, given: Sequence[Dim], kernel: Sequence[Dim]) -> list[Any]:
+        """The result's spatial sizes."""
+        found = []
+        for dim, (size, width) in enumerate(zip(given, kernel)):
+            step, pad, gap, extra = (
+                values[dim % len(values)]
+                for values in (self.stride, self.padding, self.dilation, self.output_padding)
+            )
+            excess = gap * (width - 1) + 1 - 2 * pad
+            found.append(
+                (size - 1) * step + excess + extra
+                if self.transposed
+                else (size - excess) // step + 1
+            )
+        return found
+
+
+def _operands(x: Padded, weight: Padded, geometry: _Geometry) -> tuple[Padded, Padded, Sizes] | None:
+    """The input and weight with their channels agreed on, and the result's sizes."""
+    if x.ndim != weight.ndim or x.ndim < 3 or min(geometry.stride) <= 0:
+        return None
+    if weight.dynamic(range(2, x.ndim)) or (geometry.groups != 1 and weight.dynamic()):
+        return None
+    context, inward = here(), int(not geometry.transposed)
+    channels = weight.sizes[inward] * (geometry.groups if inward else 1)
+    channels = agree(x.sizes[1], channels, message="the input must have the weight's channels")
+    x = x.with_size(1, channels)
+    weight = weight.with_size(inward, channels) if weight.dynamic(inward) else weight
+    lengths = geometry.lengths(x.sizes[2:], weight.sizes[2:])
+    for length in (*lengths, *x.sizes[2:]):
+        context.require(length > 0, "Kernel size can't be greater than actual input size")
+    outward = weight.sizes[1 - inward] * (1 if inward else geometry.groups)
+    return x, weight, (x.sizes[0], outward, *lengths)
+
+
+def _covering(data: Tensor, weight: Padded, geometry: _Geometry) -> Tensor:
+    """``data`` long enough for the kernel, as it is unless a pending check is going to fail."""
+    while min(geometry.lengths(data.shape[2:], weight.sizes[2:])) < 1 or 0 in data.shape[2:]:
+        data = fit(data, (*data.shape[:2], *(2 * n + 1 for n in data.shape[2:])))
+    return data
+
+
+@rule(aten.convolution.default)
+def convolution(op: OpOverload, x: Padded, weight: Padded, bias: Any, *options: Any) -> Any:
+    geometry = _Geometry(*options)
+    found = _operands(x, weight, geometry)
+    if found is None:
+        return NotImplemented
+    x, weight, sizes = found
+    if bias is not None:
+        agree(bias.sizes[0], sizes[1], message="the bias must have one entry for each channel")
+        bias = bias.resized(sizes[1:2]).data
+    data = _covering(x.filled(0, range(1, x.ndim)), weight, geometry)
+    shape = here().reserve(sizes, x.dtype)
+    return Padded(fit(op(data, weight.filled(0), bias, *options), shape), sizes)
+
+
+@rule(aten.convolution_backward.default, symbolic=True)
+def convolution_backward(
+    op: OpOverload, grad: Padded, x: Padded, weight: Padded, bias_sizes: Any, *options: Any
+) -> Any:
+    geometry, given = _Geometry(*options[:-1]), (x.sizes, weight.sizes, grad.sizes[1:2])
+    found = _operands(x, weight, geometry)
+    if found is None:
+        return NotImplemented
+    x, weight, sizes = found
+    data, upstream = _covering(x.filled(0), weight, geometry), grad.resized(sizes).filled(0)
+    lengths = geometry.lengths(data.shape[2:], weight.sizes[2:])
+    upstream = fit(upstream, (*upstream.shape[:2], *lengths))
+    grads = op(upstream, data, weight.filled(0), upstream.shape[1:2], *options)
+    return [
+        Padded(data).resized(sizes) if wanted else None
+        for data, sizes, wanted in zip(grads, given, options[-1])
+    ]
