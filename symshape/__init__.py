@@ -18,13 +18,17 @@ if TYPE_CHECKING:
         Trace,
         assume,
         bounds,
+        dynamic,
         expr,
         layout,
         materialize,
         prove,
         register_rule,
+        to_native,
         track,
     )
+    from symshape.replay.captured import capture
+    from symshape.report import explain
 
 __all__ = [
     "CheckError",
@@ -35,24 +39,28 @@ __all__ = [
     "Trace",
     "assume",
     "bounds",
+    "capture",
+    "dynamic",
+    "explain",
     "expr",
     "layout",
     "materialize",
     "prove",
     "register_rule",
     "testing",
+    "to_native",
     "track",
 ]
 
 # Where each name lives, if not in `api`.
-_MODULES: dict[str, str] = {}
+_MODULES: dict[str, str] = {"capture": "replay.captured", "explain": "report"}
 
 
 def __getattr__(name: str) -> Any:
+    if name in ("testing", "viz"):  # `viz` needs an extra, so `import *` leaves it out
+        return importlib.import_module(f"symshape.{name}")
     if name not in __all__:
         raise AttributeError(f"module 'symshape' has no attribute {name!r}")
-    if name == "testing":
-        return importlib.import_module("symshape.testing")
     value = getattr(importlib.import_module(f"symshape.{_MODULES.get(name, 'api')}"), name)
     globals()[name] = value
     return value
@@ -60,3 +68,10 @@ def __getattr__(name: str) -> Any:
 
 def __dir__() -> list[str]:
     return __all__
+
+
+def load_ipython_extension(shell: Any) -> None:
+    """What ``%load_ext symshape`` calls."""
+    from symshape.magic import SymShapeMagics
+
+    shell.register_magics(SymShapeMagics)

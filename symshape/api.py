@@ -11,10 +11,11 @@ from torch import Tensor
 
 import symshape.functions  # importing these two fills the tables
 import symshape.ops  # noqa: F401
-from symshape import checks, registry
+from symshape import checks, native, registry
 from symshape._compat import core
 from symshape.context import context_for
 from symshape.functions.host import plain_copy
+from symshape.inputs import dynamic
 from symshape.layouts.layout import Layout, mapped
 from symshape.modes import resumed
 from symshape.padded.value import Padded
@@ -24,7 +25,7 @@ from symshape.tensor import Reentrant, layout_of
 from symshape.trace import Trace
 from symshape.tracking import track
 
-__all__ = ["Layout", "Padded", "Trace", "track"]
+__all__ = ["Layout", "Padded", "Trace", "dynamic", "track"]
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -36,7 +37,7 @@ def layout(tensor: Tensor) -> Layout:
     if not isinstance(tensor, Tensor):
         raise TypeError(f"layout() takes a tensor, not {type(tensor).__name__}")
     with resumed(tensor), core.no_functions():
-        return mapped(layout_of(tensor), to_sympy)
+        return mapped(layout_of(native.adopted(tensor)), to_sympy)
 
 
 def _resolve(value: Any, kinds: tuple[type, ...], what: str) -> tuple[Any, Any]:
@@ -95,6 +96,12 @@ def materialize(tree: Any) -> Any:
         tree,
         is_leaf=lambda v: type(v) is torch.Size,
     )
+
+
+def to_native(tensor: Tensor) -> Tensor:
+    """Under ``XLA_EXPERIMENTAL``, the same data as a natively dynamic XLA tensor."""
+    with resumed(tensor), core.no_functions():
+        return native.to_native(tensor)
 
 
 def register_rule(*ops: Any) -> Callable[[F], F]:

@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils.weak import WeakIdKeyDictionary
 
 from symshape import checks, device, remedies
 from symshape._compat import core
@@ -46,6 +47,16 @@ def here() -> Context:
     return local.context  # type: ignore[return-value]
 
 
+@contextlib.contextmanager
+def using(context: Context) -> Iterator[Context]:
+    """Make ``here()`` be ``context``, on whichever thread this is."""
+    outer, local.context = local.context, context
+    try:
+        yield context
+    finally:
+        local.context = outer
+
+
 def context_for(scope: Scope | None) -> Context:
     """The active context, or one that goes on with ``scope`` after its block."""
     return active() or Context(None, scope)
@@ -54,9 +65,10 @@ def context_for(scope: Scope | None) -> Context:
 @contextlib.contextmanager
 def untracked() -> Iterator[None]:
     """Run plain ops beneath tracking, from inside a handler or outside one."""
-    with core.no_functions(), core.excluding_functionalize(False), core.no_autograd():
-        modes = core.dispatch_modes()
-        first = next((at for at, mode in enumerate(modes) if _context_of(mode)), len(modes))
+    modes, context = core.dispatch_modes(), active()
+    first = next((at for at, mode in enumerate(modes) if _context_of(mode)), len(modes))
+    recorded = context is not None and context.is_recorded
+    with core.no_functions(), core.excluding_functionalize(recorded), core.no_autograd():
         for _ in modes[first:]:
             core.pop_dispatch_mode()
         try:
@@ -78,6 +90,8 @@ def bucket(value: int) -> int:
 class Context:
     """Outside a block (``options`` is None) nothing is recorded, and checks are read at once."""
 
+    is_recorded = False  # a mode beneath tracking notes every plain op
+
     def __init__(self, options: Options | None, scope: Scope | None = None) -> None:
         self.in_block = options is not None
         if options is None:
@@ -89,8 +103,10 @@ class Context:
         self.recorder = Recorder()
         self.checks = checks.Checks()
         self.fresh: list[Lease] = []  # of symbols that the running op has yet to put in a tensor
+        self.graph_was_freed = False  # by a backward
         self.backward_site = NOWHERE  # autograd's threads have no frame of the user's
         self.exposed: collections.deque[Any] = collections.deque(maxlen=2)  # storages handed out
+        self.natives = WeakIdKeyDictionary()  # natively dynamic tensors, to their twins
         self._unchecked: dict[Term, None] = {}
 
     def site(self) -> Site:
@@ -143,6 +159,15 @@ class Context:
         padding = self.options.padding_on(variable.value.device)
         if padding != "bound":
             self._size_by_value(variable, exact=padding == "exact")
+
+    def prepare_for(self, where: torch.device, sizes: Sizes) -> None:
+        """Pad sizes from now on as the device does that a tensor of them is about to move to."""
+        if self.options.padding == "auto" and device.is_lazy(where):
+            for name in terms.symbols_of(sizes):
+                variable = self.scope.variables[name]
+                if variable.exact:
+                    variable.exact, variable.room = False, None
+                    self.scope.changed()
 
     def _size_by_value(self, variable: Variable, exact: bool) -> None:
         value = self._fetch(variable)

@@ -40,7 +40,7 @@ def download(tensor: Tensor) -> Tensor:
 
 @functools.lru_cache(maxsize=64)
 def _uploaded_indices(length: int, device: torch.device) -> Tensor:
-    with core.no_dispatch_modes(), torch.inference_mode(False):
+    with core.no_dispatch_modes(), core.excluding_functionalize(False), torch.inference_mode(False):
         return torch.arange(length, device=CPU).to(device)
 
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import Tensor
 
-from symshape import elementwise, fallback, mutation, notes, probe
+from symshape import coincidences, elementwise, fallback, mutation, notes, probe
 from symshape._compat import core
 from symshape.call import Call, map_values, tensors_in
 from symshape.context import here
@@ -21,10 +21,11 @@ Reenter = Callable[..., Any]  # calls a function with tracking on again
 
 def dispatch(info: OpInfo, args: Any, kwargs: Any, reenter: Reenter) -> Any:
     call = Call(info, args, kwargs)
-    annotated = info.functional or info
-    values = annotated.annotate(annotated.op, *call.args, **kwargs) if annotated.annotate else None
+    values = _annotations(call)
     if info.written:
         result = _write(call, reenter)
+        for target in call.targets() if here().scope.coincidences else ():
+            coincidences.repeat_write(target)
         if call.args is not args:  # the op returns the very tensor that it was given
             given = dict(zip(map(id, call.tensors), tensors_in([args, list(kwargs.values())])))
             result = given.get(id(result), result)
@@ -37,6 +38,14 @@ def dispatch(info: OpInfo, args: Any, kwargs: Any, reenter: Reenter) -> Any:
             if tensor.is_floating_point() or tensor.is_complex():
                 mark_carrier(tensor)
     return result
+
+
+def _annotations(call: Call) -> Any:
+    """Taken before the op runs, because a write makes what is known of its target stale."""
+    info = call.info.functional or call.info
+    if info.annotate is None or (call.info.written and call.info.written[0][0] != 0):
+        return None
+    return info.annotate(info.op, *call.args, **call.kwargs)
 
 
 def _describe(call: Call, result: Any, values: Any) -> None:

@@ -12,7 +12,7 @@ from torch.overrides import TorchFunctionMode
 from symshape import native
 from symshape._compat import core, xla
 from symshape.call import map_values
-from symshape.context import Context, active, local, untracked
+from symshape.context import Context, active, local, untracked, using
 from symshape.dispatch import dispatch
 from symshape.mutation import Rebind
 from symshape.queries import QUERIES
@@ -43,7 +43,7 @@ class DispatchMode(core.TorchDispatchMode):
         context, outer = self.context, local.context
         local.context = context
         try:
-            with core.no_functions(), core.excluding_functionalize(False):
+            with core.no_functions(), core.excluding_functionalize(context.is_recorded):
                 return dispatch(info_of(op), args, kwargs or {}, self._reenter)
         finally:
             local.context = outer
@@ -142,11 +142,8 @@ def resumed(*values: Any) -> Iterator[Context]:
     """The open block's context, or else tracking turned on again for work on ``values``."""
     context = active()
     if context is not None:
-        outer, local.context = local.context, context
-        try:
+        with using(context):
             yield context
-        finally:
-            local.context = outer
         return
     context = context_after(*values)
     try:

@@ -11,7 +11,7 @@ from symshape.context import context_for
 from symshape.layouts.layout import dense_order
 from symshape.symbolic.terms import Term
 from symshape.symint import to_symint
-from symshape.tensor import Tracked
+from symshape.tensor import Tracked, contiguity
 
 aten = torch.ops.aten
 
@@ -30,11 +30,11 @@ def _strides(tensor: Tracked) -> list[Any]:
 
 
 def _is_contiguous(tensor: Tracked, memory_format: Any = torch.contiguous_format) -> bool:
-    return tensor.is_contiguous(memory_format)
+    return contiguity(tensor, memory_format) is True  # C++ asks only to choose a fast path
 
 
 def _is_strides_like(tensor: Tracked, memory_format: torch.memory_format) -> bool:
-    return tensor.is_contiguous(memory_format) and not tensor.is_contiguous()
+    return _is_contiguous(tensor, memory_format) and not _is_contiguous(tensor)
 
 
 QUERIES: dict[Any, Callable[..., Any]] = {

@@ -34,6 +34,10 @@ class Variable:
     lease: weakref.ref[Any] | None = None
     serial: int = field(default_factory=lambda: next(_serials))
 
+    def again(self, value: torch.Tensor) -> Variable:
+        """The variable that the same op makes in a replay."""
+        return Variable(value, self.op, self.meaning, self.site, self.bounds, room=self.room)
+
     def describe(self, name: str) -> str:
         return f"{name} is {self.meaning} at {self.site} ({within(name, self.bounds)})."
 
@@ -54,6 +58,7 @@ class Event:
     inputs: tuple[Layout, ...]
     dtype: torch.dtype
     buffer: tuple[int, ...] | None  # the padded shape, or None for a view
+    known: dict[str, int | None]  # the symbols' values then, since a loop reuses their names
 
 
 @dataclass(eq=False)

@@ -11,6 +11,8 @@ _SCALARS = "With track(scalars=True), .item() and .tolist() of an integer tensor
 _ASSUME = "If the answer is always the same, state it with symshape.assume(...)."
 _BOUND = "Bound it with symshape.assume(n <= limit), or clamp the tensor that it comes from."
 
+_ASKERS = r"(?<![\w.])(min|max)\(|is_contiguous\("
+
 _REMEDIES = {
     "len()": "len() must return a Python int. Write x.shape[0] to keep the size on the device.",
     "int()": "A SymInt works as a size and as a number: leave it one. For range(n), "
@@ -31,6 +33,10 @@ _REMEDIES = {
     "a size with no upper bound": _BOUND,
     "a check inside torch": _ASSUME,
     "a C++ op that takes plain sizes": "Write it with simpler ops, which take symbolic sizes.",
+    "a write to what may be a view": "Call clone() instead of contiguous() or before reshape().",
+    "is_contiguous()": "Call contiguous() without asking first.",
+    "reshape": "It is a view only at some sizes. Call contiguous() first.",
+    "adopting a computed tensor": "Enter the block before torch_xla.sync() or a read computes it.",
     "out=": "Leave out= out, and use the op's result.",
 }
 _NO_RULE = (
@@ -41,6 +47,6 @@ _NO_RULE = (
 
 def advise(cause: str, site: Site) -> tuple[str, str]:
     """The cause as the user wrote it, and its remedy."""
-    if cause == "bool()" and (builtin := re.search(r"(?<![\w.])(min|max)\(", site.text)):
-        cause = f"{builtin[1]}()"
+    if cause == "bool()" and (asker := re.search(_ASKERS, site.text)):
+        cause = f"{asker[0]})"
     return cause, _REMEDIES.get(cause, _NO_RULE if "::" in cause else _ON_DEVICE)

@@ -38,7 +38,8 @@ def record(call: Call, layout: Layout, dtype: torch.dtype, buffer: Tensor | None
         inputs = tuple(layout_of(tensor) for tensor in call.tensors if type(tensor) is Tracked)
         shape = None if buffer is None else tuple(buffer.shape)
         name = call.info.name.removeprefix("aten::")
-        events[layout] = Event(name, context.site(), inputs, dtype, shape)
+        known = {symbol: context.scope.variables[symbol].known for symbol in symbols_in(layout)}
+        events[layout] = Event(name, context.site(), inputs, dtype, shape, known)
         context.recorder.step(context.scope.step)
 
 

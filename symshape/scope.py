@@ -59,6 +59,7 @@ class Scope(Knowledge):
         self.step = Step()
         self.variables = self.step.variables
         self.notes: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
+        self.coincidences: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
         self.failure: CheckError | None = None
         self.capacities: dict[Any, Any] = {}
         self._names: dict[Variable, str] = {}

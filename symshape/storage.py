@@ -43,7 +43,7 @@ class Storage:
     def nbytes(self) -> Any:
         return here().scope.layout_from(self.scope, self.home).numel * self.buffer.dtype.itemsize
 
-    def _current(self) -> tuple[Layout, Tensor]:
+    def current(self) -> tuple[Layout, Tensor]:
         """Home in the running op's names, and the buffer at the capacities that hold now."""
         if self.scope is None:
             return self.home, self.buffer
@@ -57,14 +57,14 @@ class Storage:
         return home, fit(self.buffer, shape)
 
     def read(self, view: Layout, dtype: torch.dtype) -> Tensor:
-        home, buffer = self._current()
+        home, buffer = self.current()
         if dtype != buffer.dtype:
             home, buffer = _reinterpreted(home, buffer, dtype)
         return buffer if view == home else strided.read(home, buffer, view)
 
     def write(self, view: Layout, value: Tensor) -> None:
         """Store the padded ``value``, which nothing else may write to afterwards."""
-        home, buffer = self._current()
+        home, buffer = self.current()
         if value.dtype != buffer.dtype:
             flat_home, flat = _reinterpreted(home, buffer, value.dtype)
             flat = _bits_as(strided.write(flat_home, flat, view, value), buffer.dtype)
@@ -77,12 +77,12 @@ class Storage:
             self.buffer.copy_(value)
 
     def copy(self) -> Storage:
-        home, buffer = self._current()
+        home, buffer = self.current()
         return Storage(buffer.clone(), home, here().scope)
 
     def grow(self, numel: Any) -> None:
         """Make room for ``numel`` elements, keeping those that are there. It is no longer shared."""
-        home, buffer = self._current()
+        home, buffer = self.current()
         context = here()
         flat = _flattened(home, buffer).resized((numel,)).data.clone()
         carries = self.carries

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from symshape._compat import core
 from symshape.context import Context, active, context_for
 from symshape.layouts.layout import assuming_sizes
 from symshape.scope import Scope
@@ -36,14 +37,12 @@ class _ShapeEnv:
         return context.scope.prove(terms.term(expr)) if context else None
 
 
-class Node:
+class Node(core.SymNode):
     """A term, or a constant that torch has wrapped, with the scope that gives it meaning.
 
     ``general`` marks strides given to C++, which compares them only to choose a fast path. Those
     comparisons take the general case, and never sync.
     """
-
-    __slots__ = ("general", "leases", "pytype", "scope", "value")
 
     constant = hint = _hint = None
     shape_env = _ShapeEnv()
@@ -55,7 +54,7 @@ class Node:
             self.scope: Scope | None = scope
             self.pytype, self.leases = value.kind, scope.leases(value.symbols)
         else:
-            self.scope, self.pytype = None, type(value)
+            self.scope, self.pytype, self.constant = None, type(value), value
 
     def resolve(self) -> tuple[Context, Any]:
         """The context to ask about this node, and its term there."""
@@ -81,7 +80,7 @@ class Node:
         return self.pytype is bool
 
     def is_constant(self) -> bool:
-        return self.scope is None
+        return self.scope is None and self.pytype is bool  # torch can unwrap no other kind
 
     def is_symbolic(self) -> bool:
         return self.scope is not None
@@ -222,6 +221,7 @@ _METHODS: dict[str, tuple[Callable[..., Any], ...]] = {
     "abs": (lambda x: terms.maximum(x, -x), _opaque("fabs")),
     "sym_min": (terms.minimum, _opaque("fmin")),
     "sym_max": (terms.maximum, _opaque("fmax")),
+    "sym_ite": (terms.where,),
     "pos": (lambda x: x,),
     **dict.fromkeys(("floordiv", "int_floordiv"), (operator.floordiv,)),
     **dict.fromkeys(("truediv", "int_truediv"), (_true_divide, _opaque("fdiv"))),

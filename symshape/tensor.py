@@ -85,8 +85,7 @@ class Tracked(Reentrant):
         return to_symint(self._layout.offset, self._scope)
 
     def is_contiguous(self, memory_format: torch.memory_format = torch.contiguous_format) -> bool:
-        order = format_order(memory_format, self.dim())
-        return order is not None and has_order(self, order)
+        return bool(contiguity(self, memory_format))
 
 
 def format_order(memory_format: torch.memory_format, rank: int) -> tuple[int, ...] | None:
@@ -95,9 +94,12 @@ def format_order(memory_format: torch.memory_format, rank: int) -> tuple[int, ..
     return order if len(order) == rank else None
 
 
-def has_order(tensor: Tracked, order: tuple[int, ...]) -> bool:
+def contiguity(tensor: Tracked, memory_format: Any = torch.contiguous_format) -> Any:
+    """A bool, or a ``SymBool`` if it turns on a size having one particular value above 1."""
     layout, scope = tensor._layout, tensor._scope
-    return is_ordered(layout, order, scope.near(symbols_in(layout)) if scope else frozenset())
+    order = format_order(memory_format, len(layout.sizes))
+    facts = scope.near(symbols_in(layout)) if scope else frozenset()
+    return order is not None and to_symint(is_ordered(layout, order, facts), scope)
 
 
 def wrap(storage: Storage, layout: Layout, dtype: torch.dtype) -> Tracked:

@@ -11,7 +11,7 @@ from typing import Any
 
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from symshape import device
+from symshape import device, native
 from symshape.context import Context, active
 from symshape.modes import Tracking
 from symshape.options import MAX_BUFFER_BYTES, Options
@@ -60,6 +60,7 @@ def opened(context: Context) -> Iterator[Trace]:
         with Tracking(context), _recording(context, context.options) as trace:
             yield trace
     finally:
+        native.keep_writes(context)
         context.scope.drop_computed()
         device.tracking_threads.discard(threading.get_ident())
 
@@ -77,7 +78,7 @@ def _recording(context: Context, options: Options) -> Iterator[Trace]:
     else:
         context.read_checks()
     finally:
-        context.recorder.traces.pop()
+        context.recorder.close()
         context.options = context.scope.options = before
 
 

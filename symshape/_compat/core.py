@@ -33,6 +33,7 @@ else:
     TorchDispatchMode = private("torch.utils._python_dispatch", "TorchDispatchMode")
 
 DispatchKey = private("torch._C", "DispatchKey")
+SymNode: Any = private("torch.fx.experimental.sym_node", "SymNode")
 TensorBase = private("torch._C", "TensorBase")
 variable_functions = private("torch._C", "_VariableFunctions")
 check = private("torch", "_check")
@@ -41,6 +42,8 @@ nn_functions = private("torch._C", "_nn")
 no_functions = private("torch._C", "DisableTorchFunction")
 no_subclass_functions = private("torch._C", "DisableTorchFunctionSubclass")
 _all_functions = private("torch._C", "_EnableTorchFunction")
+_function_mode_count = private("torch._C", "_len_torch_function_stack")
+no_autocast = private("torch._C", "_DisableAutocast")
 no_autograd = private("torch._C", "_AutoDispatchBelowADInplaceOrView")
 no_dispatch_modes = private("torch.utils._python_dispatch", "_disable_current_modes")
 push_dispatch_mode = private("torch._C", "_push_on_torch_dispatch_stack")
@@ -190,3 +193,19 @@ def overload_for(op: OpOverload, args: Any, kwargs: Any) -> OpOverload | None:
 def mark_parameter(tensor: torch.Tensor) -> None:
     """Make a tensor of any class pass for a ``Parameter``."""
     tensor._is_param = True  # type: ignore[attr-defined]
+
+
+def own_tensors(module: torch.nn.Module) -> tuple[torch.Tensor | None, ...]:
+    return *module._parameters.values(), *module._buffers.values()
+
+
+@contextlib.contextmanager
+def no_modes() -> Iterator[None]:
+    """As at top level, with no block open."""
+    modes = [pop_function_mode() for _ in range(_function_mode_count())]
+    try:
+        with no_dispatch_modes(), excluding_functionalize(False):
+            yield
+    finally:
+        for mode in reversed(modes):
+            push_function_mode(mode)

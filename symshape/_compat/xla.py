@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 import os
-from collections.abc import Sequence
+import sys
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -23,6 +25,10 @@ def is_pending(tensor: torch.Tensor) -> bool:
     return _binding("_check_tensor_need_materialization")([tensor])[0]
 
 
+def tensor_id(tensor: torch.Tensor) -> int:
+    return _binding("_xla_get_tensor_id")(tensor)
+
+
 def run_all_pending() -> None:
     """Launch the work behind every live tensor, as ``torch_xla.sync`` does, less its callbacks."""
     _binding("_xla_step_marker")(_binding("_xla_get_default_device")(), [], False, False)
@@ -32,10 +38,91 @@ def run_pending(tensors: Sequence[torch.Tensor]) -> None:
     _binding("_xla_sync_multi")(list(tensors), [], False)
 
 
-def hlo_text(tensors: Sequence[torch.Tensor]) -> str:
-    return _binding("_get_xla_tensors_hlo")(list(tensors))
-
-
 def dimension_size(tensor: torch.Tensor, dim: int) -> torch.Tensor:
     """The true size of a natively dynamic dimension, on the device."""
     return _binding("_get_xla_tensor_dimension_size")(tensor, dim)
+
+
+def bounded_shape(tensor: torch.Tensor) -> list[tuple[int, bool]]:
+    """For each dimension, its size or upper bound, and whether it is natively dynamic."""
+    shape = private("torch_xla.core.xla_builder", "tensor_shape")(tensor)
+    return list(zip(shape.sizes, shape.dynamic_dimensions))
+
+
+@functools.cache
+def _computation(build: Callable[..., Any]) -> Callable[..., torch.Tensor]:
+    return private("torch_xla.core.xla_op_registry", "register")(f"symshape{build.__name__}", build)
+
+
+def _build_static(operand: Any) -> Any:
+    constants, shape = private("torch_xla.core.xla_builder", "Op"), operand.shape()
+    builder = operand.builder()
+    for dim, size in enumerate(shape.sizes):
+        if shape.dynamic_dimensions[dim]:
+            operand = operand.set_dimension_size(constants.scalar(builder, size, dtype="s32"), dim)
+    # Only a slice that is shorter than its operand has a static shape.
+    longer = operand.pad(constants.zero(builder, dtype=shape.dtype), [(0, 1, 0)] * shape.rank)
+    return longer.dynamic_slice(
+        [constants.scalar(builder, 0, dtype="s32")] * shape.rank, shape.sizes
+    )
+
+
+def without_dynamic_sizes(tensor: torch.Tensor) -> torch.Tensor:
+    """The whole buffer of a natively dynamic tensor, padding included."""
+    return _computation(_build_static)(tensor)
+
+
+def _build_dynamic(operand: Any, *sizes: Any, dims: tuple[int, ...]) -> Any:
+    for dim, size in zip(dims, sizes):
+        operand = operand.set_dimension_size(size, dim)
+    return operand
+
+
+def with_dynamic_sizes(buffer: torch.Tensor, sizes: dict[int, torch.Tensor]) -> torch.Tensor:
+    counts = (size.to(torch.int32) for size in sizes.values())
+    return _computation(_build_dynamic)(buffer, *counts, dims=tuple(sizes))
+
+
+def _is_in_use() -> bool:
+    return "torch_xla" in sys.modules and _binding("_xla_runtime_is_initialized")()
+
+
+def random_seed() -> int | None:
+    return _binding("_xla_get_rng_seed")("") if _is_in_use() else None
+
+
+def set_random_seed(seed: int | None) -> None:
+    if seed is not None:
+        _binding("_xla_set_rng_seed")(seed, "")
+
+
+def fallback_count() -> int:
+    """How many ops torch_xla has run on the host so far."""
+    if not _is_in_use():
+        return 0
+    names = (name for name in _binding("_xla_counter_names")() if name.startswith("aten::"))
+    return sum(
+        _binding("_xla_counter_value")(name) for name in names if "_local_scalar" not in name
+    )
+
+
+def compiled(module: torch.fx.GraphModule, examples: Sequence[torch.Tensor]) -> Callable[..., Any]:
+    """``module`` through the bridge of the ``openxla`` backend, with no dynamo in front of it."""
+    # The bridge tells inputs apart by their device buffers, which clones and equal scalars share.
+    blanks = [torch.zeros(x.shape or (1,), dtype=x.dtype).to(x.device) for x in examples]
+
+    def computed(*inputs: torch.Tensor) -> list[torch.Tensor]:
+        # It loses its place among outputs that repeat, or that are data rather than computed.
+        return [output.unsqueeze(0).squeeze(0).clone() for output in module(*inputs)]
+
+    computed.xla_args = [b if x.ndim else b.reshape(()).clone() for b, x in zip(blanks, examples)]  # type: ignore[attr-defined]
+    computed.parameters = tuple  # type: ignore[attr-defined]
+    with torch.no_grad():
+        run = private("torch_xla._dynamo.dynamo_bridge", "extract_internal")(computed)
+    computed.xla_args = None  # type: ignore[attr-defined]
+
+    def call(*inputs: torch.Tensor) -> Any:
+        results = run(*inputs)
+        return [results] if isinstance(results, torch.Tensor) else results
+
+    return call

@@ -22,6 +22,7 @@ def backward(func: Func, *args: Any, **kwargs: Any) -> Any:
     """With the function mode left on, for hooks, custom backwards and checkpoints' recomputes."""
     context = here()
     context.backward_site = context.site()
+    context.graph_was_freed |= not (kwargs.get("retain_graph") or kwargs.get("create_graph"))
     result = watched(core.body_of(func) or func, *args, **kwargs)
     return result and tuple(map(_plain_if_possible, result))
 

@@ -130,7 +130,7 @@ def _only_entry(x: Tensor, cause: str) -> Tensor:
 def item(func: Func, x: Tensor) -> Any:
     if here().options.scalars and _is_whole(x):
         return as_symints(_only_entry(x, "item"), "item")[0]
-    if x.is_cpu and called_by_optimizer():
+    if x.is_cpu and not here().is_recorded and called_by_optimizer():
         with untracked():
             return func(x)
     return _converted(func, x)

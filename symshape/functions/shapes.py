@@ -9,7 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from symshape.context import here
+from symshape import coincidences
+from symshape.context import here, untracked
 from symshape.functions.host import as_symints
 from symshape.functions.indexing import number
 from symshape.layouts import reshape, views
@@ -18,7 +19,7 @@ from symshape.modes import watched
 from symshape.registry import FUNCTIONS, function
 from symshape.symbolic.terms import all_of, any_of, eq, product, where
 from symshape.symint import SYMBOLIC, to_symint, to_term
-from symshape.tensor import Tracked, is_dynamic, is_forgotten_view, layout_of
+from symshape.tensor import Tracked, contiguity, is_dynamic, is_forgotten_view, layout_of
 
 aten = torch.ops.aten
 
@@ -31,12 +32,31 @@ def _symints(sizes: Sequence[Any]) -> list[Any]:
 
 def _reshaped(x: Tensor, sizes: Sequence[Any]) -> Tensor:
     context, layout = here(), layout_of(x)
-    sizes = reshape.infer_sizes(context, layout, [to_term(number(n), context.scope) for n in sizes])
-    if reshape.try_view(context, layout, sizes) is not None:
-        return x.view(_symints(sizes))
-    return aten._unsafe_view.default(
-        x.clone(memory_format=torch.contiguous_format), _symints(sizes)
-    )
+    held = list(map(number, sizes))
+    wanted = reshape.infer_sizes(context, layout, [to_term(size, context.scope) for size in held])
+    is_view = reshape.try_view(context, layout, wanted) is not None
+    if not is_view and type(x) is Tracked and contiguity(x) is False:
+        is_view = reshape.may_be_view(context, layout, wanted) and bool(
+            reshape.view_at_these_sizes(context, layout, wanted, "reshape")
+        )
+    if is_view:
+        return x.view(_symints(wanted))
+    return aten._unsafe_view.default(_copied(x), _symints(wanted))
+
+
+def _copied(x: Tensor) -> Tensor:
+    copy = x.clone(memory_format=torch.contiguous_format)
+    if type(x) is Tracked and isinstance(is_view := contiguity(x), torch.SymBool):
+        with untracked():
+            coincidences.link(copy, x, is_view)
+    return copy
+
+
+@function(Tensor.contiguous)
+def contiguous(func: Func, x: Tensor, memory_format: Any = torch.contiguous_format) -> Any:
+    if type(x) is not Tracked or memory_format is not torch.contiguous_format:
+        return NotImplemented
+    return x if contiguity(x) is True else _copied(x)
 
 
 @function(torch.reshape, Tensor.reshape)

@@ -137,16 +137,16 @@ def assuming_sizes(facts: Facts, sizes: Sequence[Dim], at_least: int) -> Facts:
 
 
 @memoised
-def is_ordered(layout: Layout, order: tuple[int, ...], facts: Facts) -> bool:
+def is_ordered(layout: Layout, order: tuple[int, ...], facts: Facts) -> Condition:
     """Whether the layout is dense in ``order``, in the general case of sizes above 1."""
     if 0 in layout.sizes:
         return True
     facts = assuming_sizes(facts, layout.sizes, 2)
-    return all(
-        prover.holds(terms.any_of(size <= 1, terms.eq(stride, wanted)), facts)
-        for size, stride, wanted in zip(
-            layout.sizes, layout.strides, dense(layout.sizes, order).strides
-        )
+    entries = zip(layout.sizes, layout.strides, dense(layout.sizes, order).strides)
+    parts = [terms.any_of(size <= 1, terms.eq(stride, wanted)) for size, stride, wanted in entries]
+    answers = [prover.decide(part, facts) for part in parts]
+    return terms.all_of(
+        *(part if answer is None else answer for part, answer in zip(parts, answers))
     )
 
 

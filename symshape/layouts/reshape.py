@@ -46,15 +46,19 @@ def infer_sizes(judge: Judge, layout: Layout, sizes: Sequence[Dim]) -> Sizes:
 
 
 @memoised
-def _restride(layout: Layout, sizes: Sizes, facts: Facts) -> Layout | None:
-    """Eager's walk over runs of adjacent dimensions, with each comparison put to the prover."""
+def _restride(layout: Layout, sizes: Sizes, facts: Facts, hopeful: bool = False) -> Layout | None:
+    """Eager's walk over runs of adjacent dimensions, with each comparison put to the prover.
+
+    What it cannot decide counts as unequal, or if ``hopeful`` as equal.
+    """
     if sizes == layout.sizes:
         return layout
     if 0 in layout.sizes or 0 in sizes or not layout.sizes:
         return Layout(sizes, dense(sizes).strides, layout.offset)
 
     def same(a: Dim, b: Dim) -> bool:
-        return a == b or prover.holds(eq(a, b), facts)
+        answer = prover.decide(eq(a, b), facts)
+        return hopeful if answer is None else answer
 
     runs: list[tuple[Dim, Dim]] = []  # (elements, stride), innermost first
     for size, stride in zip(layout.sizes[::-1], layout.strides[::-1]):
@@ -82,19 +86,24 @@ def try_view(judge: Judge, layout: Layout, sizes: Sizes) -> Layout | None:
     return _restride(layout, sizes, assuming_sizes(facts, layout.sizes, 1))
 
 
-def view(judge: Judge, layout: Layout, sizes: Sequence[Dim]) -> Layout:
-    inferred = infer_sizes(judge, layout, sizes)
-    found = try_view(judge, layout, inferred)
-    return _view_at_these_sizes(judge, layout, inferred) if found is None else found
+def may_be_view(judge: Judge, layout: Layout, sizes: Sizes) -> bool:
+    """Whether there might be such a view for some sizes above 1."""
+    facts = judge.facts(symbols_in(layout) | terms.symbols_of(sizes))
+    facts = assuming_sizes(facts, layout.sizes + sizes, 2)
+    return _restride(layout, sizes, facts, hopeful=True) is not None
 
 
-def _view_at_these_sizes(judge: Judge, layout: Layout, sizes: Sizes) -> Layout:
-    """A view that is legal only for some values of the symbols has to read them."""
-    if judge.decide(is_empty(layout.sizes), "view"):
+def view_at_these_sizes(judge: Judge, layout: Layout, sizes: Sizes, cause: str) -> Layout | None:
+    """The view with ``sizes`` for the values that the symbols have, which are read."""
+    if judge.decide(is_empty(layout.sizes), cause):
         return Layout(sizes, dense(sizes).strides, layout.offset)
     symbols = map(terms.symbol, symbols_in(layout) | terms.symbols_of(sizes))
-    values = frozenset(eq(symbol, judge.read(symbol, "view")) for symbol in symbols)
-    found = _restride(layout, sizes, values)
+    return _restride(layout, sizes, frozenset(eq(s, judge.read(s, cause)) for s in symbols))
+
+
+def view(judge: Judge, layout: Layout, sizes: Sequence[Dim]) -> Layout:
+    wanted = infer_sizes(judge, layout, sizes)
+    found = try_view(judge, layout, wanted) or view_at_these_sizes(judge, layout, wanted, "view")
     if found is None:
         raise RuntimeError(_NO_VIEW)
     return found

@@ -14,12 +14,14 @@ import sympy
 
 
 def _multiples(dividend: sympy.Expr, divisor: sympy.Expr) -> tuple[sympy.Expr, sympy.Expr]:
-    """Split ``dividend`` into ``quotient * divisor + rest``, by its summands."""
+    """Split ``dividend`` into ``quotient * divisor + rest``, without fractions."""
+    ratio = sympy.factor_terms(dividend) / sympy.factor_terms(divisor)
+    if all(sympy.denom(summand) == 1 for summand in sympy.Add.make_args(ratio)):
+        return sympy.expand_mul(ratio, deep=False), sympy.S.Zero
     whole, rest = [], []
     for summand in sympy.Add.make_args(dividend):
-        ratio = summand / divisor
-        if sympy.denom(ratio) == 1:
-            whole.append(ratio)
+        if not divisor.is_Add and sympy.denom(summand / divisor) == 1:
+            whole.append(summand / divisor)
         else:
             rest.append(summand)
     return sympy.Add(*whole), sympy.Add(*rest)
@@ -34,10 +36,10 @@ class FloorDiv(sympy.Function):
     def eval(cls, a: sympy.Expr, b: sympy.Expr) -> sympy.Expr | None:
         if b == 0:
             return None
+        if a == 0:
+            return a
         if a.is_Integer and b.is_Integer:
             return sympy.Integer(int(a) // int(b))
-        if sympy.denom(ratio := sympy.factor_terms(a) / sympy.factor_terms(b)) == 1:
-            return sympy.expand_mul(ratio, deep=False)
         quotient, rest = _multiples(a, b)
         return quotient + cls(rest, b) if quotient != 0 else None
 
@@ -59,10 +61,10 @@ class Remainder(sympy.Function):
     def eval(cls, a: sympy.Expr, b: sympy.Expr) -> sympy.Expr | None:
         if b == 0:
             return None
+        if a == 0:
+            return a
         if a.is_Integer and b.is_Integer:
             return sympy.Integer(int(a) % int(b))
-        if sympy.denom(sympy.factor_terms(a) / sympy.factor_terms(b)) == 1:
-            return sympy.S.Zero
         quotient, rest = _multiples(a, b)
         return cls(rest, b) if quotient != 0 else None
 

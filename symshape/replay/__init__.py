@@ -1,0 +1,1 @@
+"""``capture``: trace a function once to a static graph of padded ops, and replay that."""

@@ -1,0 +1,251 @@
+"""The callable that ``capture`` returns."""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import symshape.api  # noqa: F401  (which fills the tables of rules)
+from symshape._compat import core
+from symshape.context import active, local, untracked
+from symshape.errors import SymShapeError
+from symshape.modes import resumed
+from symshape.options import Options
+from symshape.padded.value import fit
+from symshape.replay import guards
+from symshape.replay.program import Program, random_state
+from symshape.replay.speculation import Rooms
+from symshape.replay.tape import Ref
+from symshape.source import user_site
+from symshape.symint import SYMBOLIC
+from symshape.tensor import Tracked, fills_its_memory, memory_key, unwrap
+from symshape.tracking import block
+
+_MOST_SIGNATURES = 64
+_MOST_VARIANTS = 4  # of one signature, for states such as training and evaluation
+
+# Under torch.compile, only the graph itself is worth compiling.
+_not_compiled = torch.compiler.disable
+
+
+def capture(
+    fn: Callable[..., Any], *, padding: str = "auto", scalars: bool = False
+) -> Callable[..., Any]:
+    """Trace ``fn`` once for each signature to a static graph, and replay that.
+
+    With ``padding="bucket"`` buffers get a power of two above the sizes seen so far. A call that
+    outgrows them is discarded, side effects included, and runs again with more room. A read of the
+    device in ``fn`` raises ``SyncError``.
+    """
+    if not callable(fn):
+        raise TypeError(f"capture() takes a function, not {type(fn).__name__}")
+    return Captured(fn, Options(padding, scalars, strict=True))
+
+
+class _Traces:
+    """What is known for one signature."""
+
+    def __init__(self, padding: str) -> None:
+        self.programs: collections.deque[Program] = collections.deque(maxlen=_MOST_VARIANTS)
+        self.rooms = Rooms(padding)
+
+
+class _Call:
+    """Arguments, split into the distinct tensors and a signature that holds all the rest."""
+
+    def __init__(self, args: Any, kwargs: Any) -> None:
+        self.leaves, self.structure = core.tree_flatten((args, kwargs))
+        self.tensors = list({id(x): x for x in self.leaves if isinstance(x, Tensor)}.values())
+        self.places = {id(tensor): at for at, tensor in enumerate(self.tensors)}
+
+    def is_symbolic(self) -> bool:
+        return any(type(leaf) is Tracked or type(leaf) in SYMBOLIC for leaf in self.leaves)
+
+    def signature(self) -> Any:
+        def key(leaf: Any) -> Any:
+            if isinstance(leaf, Tensor):
+                return self.places[id(leaf)], guards.describe(leaf)
+            return type(leaf), leaf
+
+        kinds = {tensor.device.type for tensor in self.tensors} - {"meta"}
+        casts = tuple(
+            torch.is_autocast_enabled(k) and torch.get_autocast_dtype(k) for k in sorted(kinds)
+        )
+        return self.structure, tuple(map(key, self.leaves)), torch.is_grad_enabled(), casts
+
+    def apply(self, function: Callable[..., Any], *tensors: Tensor) -> Any:
+        leaves = [tensors[self.places[id(x)]] if isinstance(x, Tensor) else x for x in self.leaves]
+        args, kwargs = core.tree_unflatten(leaves, self.structure)
+        return function(*args, **kwargs)
+
+
+@contextlib.contextmanager
+def _outside_any_block() -> Iterator[None]:
+    outer, local.context = local.context, None
+    try:
+        with core.no_modes() if outer else contextlib.nullcontext():
+            yield
+    finally:
+        local.context = outer
+
+
+class Captured:
+    def __init__(self, function: Callable[..., Any], options: Options) -> None:
+        functools.update_wrapper(self, function, updated=())
+        self._function, self._options = function, options
+        self._traces: dict[Any, _Traces] = {}
+
+    def __get__(self, instance: Any, owner: type | None = None) -> Any:
+        return self if instance is None else functools.partial(self, instance)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        call, traces = self._look_up(args, kwargs)
+        if traces is None:
+            return self._tracked(args, kwargs)
+        with _outside_any_block():
+            program, values = self._run(call, traces)
+        return _finish(program, values, call.tensors)
+
+    @_not_compiled
+    def _look_up(self, args: Any, kwargs: Any) -> tuple[_Call, _Traces | None]:
+        call, outer = _Call(args, kwargs), active()
+        if call.is_symbolic() or (outer and outer.is_recorded):
+            return call, None
+        if outer:
+            outer.read_checks()
+        with core.no_functions():
+            signature = call.signature()
+        traces = self._traces.pop(signature, None) or _Traces(self._options.padding)
+        self._traces[signature] = traces  # the most recent comes last
+        if len(self._traces) > _MOST_SIGNATURES:
+            del self._traces[next(iter(self._traces))]
+        return call, traces
+
+    @_not_compiled
+    def _tracked(self, args: Any, kwargs: Any) -> Any:
+        """Arguments with symbolic layouts, or a capture within a capture, run under tracking."""
+        outer = active()
+        if outer and outer.is_recorded:
+            return self._function(*args, **kwargs)
+        with block(self._options):
+            return self._function(*args, **kwargs)
+
+    def _run(self, call: _Call, traces: _Traces) -> tuple[Program, dict[Ref, Any]]:
+        program, is_fresh = self._program(call, traces)
+        values, rewind = _inputs(program, call.tensors)
+        try:
+            with torch.no_grad(), core.no_autocast():
+                for segment in program.forward:
+                    segment(values)
+        except (IndexError, RuntimeError):
+            # The CPU may trip over buffers that overflowed. If not, a new trace says what is wrong.
+            if is_fresh or not program.rooms:
+                raise
+        else:
+            if not _overflowed(program, values, traces.rooms):
+                return program, values
+        rewind()
+        traces.programs.remove(program)
+        return self._run(call, traces)
+
+    @_not_compiled
+    def _program(self, call: _Call, traces: _Traces) -> tuple[Program, bool]:
+        with core.no_functions():
+            for program in traces.programs:
+                if program.suits(call.tensors):
+                    return program, False
+        rewind, watched = (
+            random_state(),
+            self._function if hasattr(self._function, "__closure__") else None,
+        )
+        try:
+            program = Program(
+                functools.partial(call.apply, self._function),
+                call.tensors,
+                self._options,
+                traces.rooms,
+                watched,
+            )
+        finally:
+            rewind()
+        traces.programs.appendleft(program)
+        return program, True
+
+
+_overflowed = _not_compiled(Program.overflowed)
+
+
+@_not_compiled
+def _inputs(
+    program: Program, arguments: Sequence[Tensor]
+) -> tuple[dict[Ref, Any], Callable[[], None]]:
+    with core.no_functions(), torch.no_grad():
+        if program.writes:
+            _refuse_aliases(program, arguments)
+        # The trace saw copies, which lie at the start of memory of their own.
+        given = [
+            x
+            if x.is_xla or fills_its_memory(x) or (x.grad_fn is None and x.requires_grad)
+            else x.clone()
+            for x in arguments
+        ]
+        values = {ref: source(given) for ref, source in program.sources.items()}
+    return values, random_state() if program.random and program.rooms else lambda: None
+
+
+def _refuse_aliases(program: Program, arguments: Sequence[Tensor]) -> None:
+    found = (source(arguments) for source in program.sources.values())
+    users = collections.Counter(memory_key(x) for x in found if isinstance(x, Tensor))
+    if any(users[memory_key(target(arguments))] > 1 for target, _ in program.writes):
+        raise SymShapeError(
+            f"{user_site()} calls a captured function with two tensors that share memory, one of "
+            "which it writes to.\nPass a clone."
+        )
+
+
+@_not_compiled
+def _finish(program: Program, values: dict[Ref, Any], arguments: Sequence[Tensor]) -> Any:
+    with torch.no_grad():
+        program.commit(values, arguments)
+    needs_scope = not program.results.is_plain
+    with resumed() if needs_scope else contextlib.nullcontext():
+        with untracked() if needs_scope else contextlib.nullcontext():
+            leaves = program.results.leaves(values)
+        if program.gradients:
+            saved = {ref: values[ref] for ref in program.saved if ref in values}
+            results = [leaves[at] for at in program.cotangents]
+            inputs = [source(arguments) for source, _ in program.gradients]
+            for at, result in zip(
+                program.cotangents, _Replayed.apply(program, saved, results, *inputs)
+            ):
+                leaves[at] = result
+    return core.tree_unflatten(leaves, program.results.structure)
+
+
+class _Replayed(torch.autograd.Function):
+    """Joins results that are already computed to the graph that gives their gradients."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, program: Program, saved: dict[Ref, Any], results: list[Tensor], *inputs: Tensor
+    ) -> Any:
+        ctx.program, ctx.refs = program, list(saved)
+        ctx.save_for_backward(*saved.values())
+        return tuple(result.detach() for result in results)
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, *grads: Tensor) -> Any:
+        program, values = ctx.program, dict(zip(ctx.refs, ctx.saved_tensors))
+        with resumed(grads), untracked(), core.no_autocast():
+            for (ref, shape), grad in zip(program.cotangents.values(), grads):
+                values[ref] = fit(unwrap(grad).data, shape).contiguous()
+            for segment in program.backward:
+                segment(values)
+        return None, None, None, *(values[ref] for _, ref in program.gradients)

@@ -1,0 +1,208 @@
+"""One trace of a function, for one signature and one choice of capacities."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from symshape import checks, device
+from symshape._compat import core, xla
+from symshape.context import untracked
+from symshape.errors import SymShapeError
+from symshape.options import Options
+from symshape.replay import guards
+from symshape.replay.results import Results, cotangent_for
+from symshape.replay.speculation import Rooms, TracingContext
+from symshape.replay.tape import Entry, Ref, Segment, Tape
+from symshape.source import user_site
+from symshape.tensor import fills_its_memory
+from symshape.tracking import opened
+
+aten = torch.ops.aten
+
+Source = Callable[[Sequence[Tensor]], Any]  # finds a tensor, given the call's tensor arguments
+
+
+def random_state() -> Callable[[], None]:
+    """A function that puts the default generators back to where they are now."""
+    host, seed = torch.get_rng_state(), xla.random_seed()
+    cudas = torch.cuda.get_rng_state_all() if torch.cuda.is_initialized() else []
+
+    def rewind() -> None:
+        torch.set_rng_state(host)
+        torch.cuda.set_rng_state_all(cudas)
+        xla.set_random_seed(seed)
+
+    return rewind
+
+
+class Program:
+    """The graphs of one trace, and how their inputs and outputs connect to a call.
+
+    Tracing runs ``function`` for real, on copies of its arguments, and then undoes its writes: the
+    replay that follows is what takes effect.
+    """
+
+    def __init__(
+        self,
+        function: Callable[..., Any],
+        arguments: Sequence[Tensor],
+        options: Options,
+        rooms: Rooms,
+        watched: Any,
+    ) -> None:
+        tape, context = Tape(), TracingContext(options, rooms)
+        noted = guards.Guards(tape)
+        if watched is not None:
+            noted.watch(watched, guards.closure_state)
+        copies = list(map(_stand_in, arguments))
+        for copy in copies:
+            tape.ref(copy)
+            noted.meet(copy)
+        fallbacks = xla.fallback_count()
+        try:
+            with tape, noted.watching(), opened(context):
+                returned = function(*copies)
+                with core.no_functions():
+                    self._note_results(returned, tape, context, noted)
+                split = len(tape.entries)
+                self._trace_backward(core.tree_leaves(returned), tape, context)
+        finally:
+            _undo(tape, noted)
+        self._connect(tape, noted, copies)
+        self._build(tape, split, compiles=fallbacks == xla.fallback_count())
+
+    def _note_results(
+        self, returned: Any, tape: Tape, context: TracingContext, noted: guards.Guards
+    ) -> None:
+        with untracked():
+            self.results = Results(returned, tape)
+            self.rooms = [((v.site, v.op), v.room) for v in context.guessed]
+            self.failures = list(context.checks.numbers)
+            parts = [v.value for v in context.guessed] + list(context.checks.flags.values())
+            where = max((part.device for part in parts), key=device.is_lazy, default=None)
+            self.status = where and tape.ref(torch.cat([p.reshape(1).to(where) for p in parts]))
+            changed = [(leaf, old) for leaf, old in noted.grads.values() if leaf.grad is not old]
+            self._new_grads = [(leaf, tape.ref(leaf.grad)) for leaf, _ in changed]
+
+    def _trace_backward(self, leaves: list[Any], tape: Tape, context: TracingContext) -> None:
+        """Record the gradients too, for a caller who differentiates the results."""
+        self.cotangents: dict[int, tuple[Ref, torch.Size]] = {}
+        self._gradients: list[tuple[Tensor, Ref]] = []
+        with core.no_functions():
+            wanted = [t for t in tape.outside.values() if isinstance(t, Tensor) and t.requires_grad]
+            results = {at: leaves[at] for at in self.results.differentiable}
+            if context.graph_was_freed or not (results and wanted):
+                return
+            with untracked():
+                given = {at: cotangent_for(result, tape) for at, result in results.items()}
+        grads = torch.autograd.grad(
+            list(results.values()), wanted, [g for g, _ in given.values()], allow_unused=True
+        )
+        with core.no_functions():
+            self.cotangents = {at: (ref, tape.outside[ref].shape) for at, (_, ref) in given.items()}
+            self._gradients = [(t, tape.ref(g)) for t, g in zip(wanted, grads) if g is not None]
+
+    def _connect(self, tape: Tape, noted: guards.Guards, copies: list[Tensor]) -> None:
+        """Say where each tensor from outside is to be found on a later call."""
+        finders: dict[int, Source] = {id(c): operator.itemgetter(at) for at, c in enumerate(copies)}
+
+        def finder(tensor: Any) -> Source:
+            return finders.get(id(tensor)) or (lambda _: tensor)
+
+        self.had_grad = [(finder(leaf), grad is not None) for leaf, grad in noted.grads.values()]
+        for leaf, grad in noted.grads.values():
+            if grad is not None:
+                finders[id(grad)] = lambda given, leaf=finder(leaf): leaf(given).grad  # type: ignore[misc]
+        cotangents = {ref for ref, _ in self.cotangents.values()}
+        outside = {ref: value for ref, value in tape.outside.items() if ref not in cotangents}
+        for value in outside.values():
+            if isinstance(value, Tensor) and id(value) not in finders:
+                noted.watch(value, guards.describe)
+        self.states = list(noted.states.values())
+        self.sources = {ref: finder(value) for ref, value in outside.items()}
+        self.new_grads = [(finder(leaf), ref) for leaf, ref in self._new_grads]
+        self.gradients = [(finder(tensor), ref) for tensor, ref in self._gradients]
+        self.writes = [(self.sources[ref], ref) for ref in tape.backups]
+        del self._new_grads, self._gradients
+        self.lazy = any(isinstance(value, Tensor) and value.is_xla for value in tape.values)
+        self.random = any(
+            torch.Tag.nondeterministic_seeded in getattr(e.op, "tags", ()) for e in tape.entries
+        )
+
+    def _build(self, tape: Tape, split: int, compiles: bool) -> None:
+        entries, backward = tape.entries[:split], tape.entries[split:]
+        for ref in tape.backups:  # the graph writes to a copy, which is committed if all is well
+            tensor, original = tape.outside[ref], tape.new_ref(tape.outside[ref])
+            self.sources[original] = self.sources.pop(ref)
+            entries.insert(0, Entry(aten.clone.default, (original,), {}, ref, tensor.is_cpu))
+        grads = [ref for _, ref in self.gradients]
+        wanted = [
+            *self.results.refs,
+            self.status,
+            *(ref for _, ref in self.new_grads + self.writes),
+        ]
+        self.backward = self._segments(backward, grads, tape, compiles)
+        self.saved = [ref for segment in self.backward for ref in segment.inputs] + grads
+        self.forward = self._segments(entries, wanted + self.saved, tape, compiles)
+
+    def _segments(
+        self, entries: list[Entry], wanted: list[Any], tape: Tape, compiles: bool
+    ) -> list[Segment]:
+        if not self.lazy:
+            return [Segment(entries, wanted)] if entries else []
+        on_host = [entry for entry in entries if entry.on_host]
+        main = Segment([entry for entry in entries if not entry.on_host], wanted)
+        # An op that torch_xla runs on the host would be frozen into a compiled graph.
+        if compiles and main.outputs:
+            main.run = xla.compiled(main.module, [tape.values[ref.number] for ref in main.inputs])
+        return [Segment(on_host, wanted + main.inputs), main] if on_host else [main]
+
+    def suits(self, arguments: Sequence[Tensor]) -> bool:
+        """Whether all that the trace depended on is still so."""
+        return all(state(subject) == was for subject, state, was in self.states) and all(
+            (leaf(arguments).grad is not None) == had for leaf, had in self.had_grad
+        )
+
+    def overflowed(self, values: dict[Ref, Any], rooms: Rooms) -> bool:
+        """Whether a size outgrew its room, which then grows. If none did, a failed check raises."""
+        status = values[self.status].tolist() if self.status else []
+        if any(not low <= n <= high for n, (_, (low, high)) in zip(status, self.rooms)):  # type: ignore[misc]
+            for value, (maker, _) in zip(status, self.rooms):
+                rooms.fitting(maker, value)
+            return True
+        for number in filter(None, status[len(self.rooms) :]):
+            raise checks.failure(*self.failures[number - 2])
+        return False
+
+    def commit(self, values: dict[Ref, Any], arguments: Sequence[Tensor]) -> None:
+        for target, ref in self.writes:
+            target(arguments).copy_(values[ref])
+        for leaf, ref in self.new_grads:
+            leaf(arguments).grad = ref and values[ref]
+
+
+def _stand_in(argument: Tensor) -> Tensor:
+    copy = argument.detach().clone().requires_grad_(argument.requires_grad)
+    if argument.requires_grad and argument.is_leaf and argument.grad is not None:
+        copy.grad = argument.grad.clone()
+    return copy
+
+
+def _undo(tape: Tape, noted: guards.Guards) -> None:
+    for leaf, grad in noted.grads.values():
+        leaf.grad = grad
+    with torch.no_grad():
+        for ref, backup in tape.backups.items():
+            tape.outside[ref].copy_(backup)
+    for ref in tape.backups:
+        tensor = tape.outside[ref]
+        if len(tape.sharing_memory(tensor)) > 1 or not fills_its_memory(tensor):
+            raise SymShapeError(
+                f"{user_site()} captures a function that writes to a view from outside it.\n"
+                "Pass the base, and take the view inside the function."
+            )

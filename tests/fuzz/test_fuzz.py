@@ -1,0 +1,104 @@
+"""Random programs against eager, with NaN in all padding.
+
+``SYMSHAPE_FUZZ=long``, as ``make fuzz`` sets it, runs the full counts.
+"""
+
+import math
+import os
+import random
+
+import pytest
+import torch
+from hypothesis import HealthCheck, Phase, given, seed, settings
+from hypothesis import strategies as st
+
+import symshape
+from symshape.padded.value import Padded
+from symshape.storage import Storage
+from tests.fuzz import programs
+
+LONG = os.environ.get("SYMSHAPE_FUZZ") == "long"
+
+
+@pytest.fixture(autouse=True)
+def nan_in_padding(monkeypatch):
+    monkeypatch.setattr(Storage, "current", poisoned(Storage.current))
+
+
+def poisoned(current):
+    def with_nan(storage):
+        home, buffer = current(storage)
+        if buffer.is_floating_point():
+            buffer = Padded(buffer, home.sizes).filled(math.nan)
+        return home, buffer
+
+    return with_nan
+
+
+def check(writer, early, device, padding):
+    source = "\n".join([*writer.lines[:early], "# track", *writer.lines[early:]])
+    try:
+        scope = {"torch": torch, "device": device}
+        try:
+            exec("\n".join(writer.lines[:early]), scope)
+        except RuntimeError:  # stock torch_xla cannot make these views, so make them in the block
+            early = 1
+        with symshape.track(padding=padding):
+            for line in writer.lines[early:]:
+                exec(line, scope)
+            tensors = [scope[name] for name in writer.names]
+            layouts = [(list(t.stride()), t.storage_offset()) for t in tensors]
+            with torch.no_grad():
+                values = [torch.ops.aten.alias(t).detach() for t in tensors]
+        if device == "xla":
+            import torch_xla
+
+            torch_xla.sync()
+        for name, value, (strides, offset) in zip(
+            writer.names, values, symshape.materialize(layouts)
+        ):
+            wanted = writer.scope[name].detach()
+            torch.testing.assert_close(
+                value.cpu(),
+                wanted,
+                equal_nan=True,
+                rtol=1e-4,
+                atol=1e-3,
+                msg=lambda text, name=name: f"{name}: {text}",
+            )
+            if wanted.numel():
+                pairs = zip(wanted.shape, strides, wanted.stride())
+                assert all(n == 1 or a == b for n, a, b in pairs), (name, strides, wanted.stride())
+            if name not in writer.loose:
+                assert offset == wanted.storage_offset(), (name, offset, wanted.storage_offset())
+    except Exception as error:
+        raise AssertionError(f"with padding={padding}:\n{source}") from error
+
+
+@pytest.mark.parametrize(
+    ("generate", "device", "quick", "full"),
+    [
+        (programs.view_chain, "cpu", 400, 5000),
+        (programs.whole_program, "cpu", 300, 20000),
+        pytest.param(
+            programs.view_chain, "xla", 40, 500, marks=[pytest.mark.xla, pytest.mark.core]
+        ),
+        pytest.param(programs.whole_program, "xla", 25, 500, marks=pytest.mark.xla),
+    ],
+)
+def test_random_programs_match_eager(generate, device, quick, full):
+    @seed(0)
+    @settings(
+        max_examples=full if LONG else quick,
+        deadline=None,
+        database=None,
+        phases=[Phase.generate],
+        suppress_health_check=list(HealthCheck),
+    )
+    @given(st.integers(0, 2**64))
+    def run(number):
+        rng = random.Random(number)
+        padding = "auto" if device == "xla" else rng.choice(["bound", "bound", "bucket", "exact"])
+        check(*generate(rng), device, padding)
+
+    run()
