@@ -18,6 +18,7 @@ class Trace:
 
     def __init__(self) -> None:
         self._step = Step()
+        self._ended = False
         self._symbols: dict[tuple[Site, str], tuple[str, Variable, int]] = {}
         self._syncs: dict[tuple[Site, str], SyncRecord] = {}
         self._checks: dict[Site, CheckRecord] = {}
@@ -55,6 +56,10 @@ class Recorder:
     def __init__(self) -> None:
         self.traces: list[Trace] = []
 
+    def close(self) -> None:
+        """Stop writing to the innermost block's trace."""
+        self.traces.pop()._ended = True
+
     def step(self, step: Step) -> None:
         for trace in self.traces:
             trace._step = step
@@ -84,3 +89,12 @@ class Recorder:
 
 def latest_step(trace: Trace) -> Step:
     return trace._step
+
+
+def latest_variables(trace: Trace) -> list[tuple[str, Variable, int]]:
+    """For each of ``trace.symbols``: its name, its variable and its count."""
+    return list(trace._symbols.values())
+
+
+def has_ended(trace: Trace) -> bool:
+    return trace._ended

@@ -1,0 +1,156 @@
+"""The expression graph, drawn as one tree for each symbol.
+
+An op shares a box with the sizes, strides and offset that it gave. Each box hangs from the operand
+that was made last, and its other edges are dashed. An edge between trees is left out where the
+label names the symbol anyway. Trees fill pages, which stand side by side.
+"""
+
+from __future__ import annotations
+
+import math
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import networkx as nx
+from matplotlib.figure import Figure
+from matplotlib.patches import PathPatch, Rectangle
+from matplotlib.path import Path
+
+from symshape.graph import Use
+from symshape.records import within
+from symshape.trace import Trace
+from symshape.viz.canvas import BLUE, CHARACTER, GREEN, GREY, LINE, ORANGE, Canvas
+
+_ROW, _HEIGHT, _GAP, _INSET = 0.44, 0.35, 0.35, 0.06
+_LONGEST_LABEL = 64
+_ROWS_ON_ONE_PAGE = 32
+_COLOURS = {"op": GREY, "symbol": ORANGE, "expression": GREEN, "layout": BLUE}
+
+
+@dataclass(eq=False)
+class Box:
+    kind: str
+    lines: list[str]
+    children: list[Box] = field(default_factory=list)
+    x: float = 0
+    y: float = 0
+
+    @property
+    def width(self) -> float:
+        return max(map(len, self.lines)) * CHARACTER + 2 * _INSET
+
+    @property
+    def rows(self) -> int:
+        return sum(child.rows for child in self.children) or 1
+
+    def tree(self) -> Iterator[Box]:
+        yield self
+        for child in self.children:
+            yield from child.tree()
+
+
+def draw_graph(trace: Trace) -> Figure:
+    """The ops that made symbols, the expressions over them, and the layouts that use those."""
+    if not isinstance(trace, Trace):
+        raise TypeError(f"draw_graph() takes a Trace, not {type(trace).__name__}")
+    graph = _with_layouts_folded(trace.graph)
+    boxes = {node: _box(data) for node, data in graph.nodes(data=True)}
+    roots = _plant(graph, boxes)
+    if not roots:
+        roots = [boxes.setdefault(None, Box("op", ["no size depended on data"]))]
+    left = 0.0
+    for page in _pages(roots):
+        left = _place(page, left, 0) + 2 * _GAP
+    canvas = Canvas(left - 2 * _GAP, max(box.y for box in boxes.values()) + _HEIGHT / 2)
+    tree_of = {box: root for root in roots for box in root.tree()}
+    for source, target in (map(boxes.__getitem__, edge) for edge in graph.edges):
+        if tree_of[source] is tree_of[target] or target.kind == "op":
+            _draw_edge(canvas, source, target)
+    for box in boxes.values():
+        _draw_box(canvas, box)
+    return canvas
+
+
+def _with_layouts_folded(graph: nx.DiGraph) -> nx.DiGraph:
+    """Each size, stride and offset merged into the op that gave it."""
+    for use in [node for node in graph if isinstance(node, Use)]:
+        entry = graph.nodes[use]
+        (op,) = set(graph.predecessors(use)) - {entry["expr"]}
+        graph.nodes[op]["kind"] = "layout"
+        graph.nodes[op].setdefault("entries", []).append(entry["label"])
+        graph.add_edge(entry["expr"], op)
+        graph.remove_node(use)
+    return graph
+
+
+def _box(data: dict[str, Any]) -> Box:
+    kind, label = data["kind"], data["label"]
+    if kind == "symbol":
+        lines = [label, within(label, data["bounds"])]
+    elif kind == "expression":
+        lines = [_shortened(label)]
+    else:
+        detail = ", ".join(data["entries"]) if kind == "layout" else data["source"]
+        lines = [f"{label}  {os.path.basename(data['file'])}:{data['line']}", _shortened(detail)]
+    return Box(kind, lines)
+
+
+def _shortened(text: str) -> str:
+    return text if len(text) <= _LONGEST_LABEL else f"{text[: _LONGEST_LABEL - 1]}…"
+
+
+def _plant(graph: nx.DiGraph, boxes: dict[Any, Box]) -> list[Box]:
+    """Give each box its children, and return the ops that make symbols, which are the roots."""
+    order = {node: number for number, node in enumerate(graph)}
+    for node, box in boxes.items():
+        if box.kind != "op":
+            boxes[max(graph.predecessors(node), key=order.__getitem__)].children.append(box)
+    return [box for box in boxes.values() if box.kind == "op"]
+
+
+def _pages(roots: list[Box]) -> Iterator[list[Box]]:
+    """Pages of about equal height, and enough of them to keep the picture near square."""
+    rows = sum(root.rows for root in roots)
+    height = rows / math.ceil(math.sqrt(rows / _ROWS_ON_ONE_PAGE))
+    page: list[Box] = []
+    for root in roots:
+        if sum(box.rows for box in page) >= height:
+            yield page
+            page = []
+        page.append(root)
+    yield page
+
+
+def _place(siblings: list[Box], left: float, row: int) -> float:
+    """Stack trees from ``row`` down, and return their right edge."""
+    right = left
+    for box in siblings:
+        box.x, box.y = left, row * _ROW + _HEIGHT / 2
+        right = max(right, left + box.width)
+        if box.children:
+            right = max(right, _place(box.children, left + box.width + _GAP, row))
+        row += box.rows
+    return right
+
+
+def _draw_edge(canvas: Canvas, source: Box, target: Box) -> None:
+    start, end = (source.x + source.width, source.y), (target.x, target.y)
+    if target in source.children:
+        fork = end[0] - _GAP / 2
+        path = Path([start, (fork, start[1]), (fork, end[1]), end])
+        style: dict[str, Any] = {"linewidth": 0.9}
+    else:
+        bends = (start[0] + 2 * _GAP, start[1]), (end[0] - _GAP, end[1])
+        path = Path([start, *bends, end], [Path.MOVETO, *[Path.CURVE4] * 3])
+        style = {"linewidth": 0.7, "linestyle": "--", "alpha": 0.7}
+    canvas.area.add_artist(PathPatch(path, fill=False, edgecolor=LINE, zorder=1, **style))
+
+
+def _draw_box(canvas: Canvas, box: Box) -> None:
+    corner, colour = (box.x, box.y - _HEIGHT / 2), _COLOURS[box.kind]
+    canvas.area.add_artist(
+        Rectangle(corner, box.width, _HEIGHT, facecolor=colour, edgecolor=LINE, lw=0.5, zorder=2)
+    )
+    canvas.write(box.x + _INSET, box.y, "\n".join(box.lines))
