@@ -11,8 +11,8 @@ import torch
 from symshape._compat.core import OpOverload
 from symshape.call import map_values
 from symshape.context import here
-from symshape.padded.broadcast import agree
 from symshape.ops.resampling import resample
+from symshape.padded.broadcast import agree
 from symshape.padded.value import Padded
 from symshape.registry import rule
 from symshape.symbolic.terms import Term
@@ -57,7 +57,9 @@ def over_batch(op: Callable[..., Any], rank: int, *args: Any) -> Any:
             return here().capacity(value) if type(value) is Term else value
         value = value.resized((*batch, *value.sizes[rank:]))
         # Kernels trust indices and coordinates, so those may hold no garbage.
-        return value.data if value.dtype.is_floating_point and len(tensors) == 1 else value.filled(0)
+        return (
+            value.data if value.dtype.is_floating_point and len(tensors) == 1 else value.filled(0)
+        )
 
     results = op(*map_values(plain, args))
     return map_values(lambda y: y if y is None else Padded(y, (*batch, *y.shape[rank:])), results)

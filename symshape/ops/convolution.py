@@ -44,7 +44,9 @@ class _Geometry(NamedTuple):
         return found
 
 
-def _operands(x: Padded, weight: Padded, geometry: _Geometry) -> tuple[Padded, Padded, Sizes] | None:
+def _operands(
+    x: Padded, weight: Padded, geometry: _Geometry
+) -> tuple[Padded, Padded, Sizes] | None:
     """The input and weight with their channels agreed on, and the result's sizes."""
     if x.ndim != weight.ndim or x.ndim < 3 or min(geometry.stride) <= 0:
         return None

@@ -12,41 +12,12 @@ from symshape._compat.core import OpOverload
 from symshape.context import here
 from symshape.padded.broadcast import expanded
 from symshape.padded.value import Padded
-from symshape.registry import intercept, pointwise, rule
+from symshape.registry import intercept, rule
 from symshape.source import called_by_optimizer
 from symshape.symbolic.terms import eq
 from symshape.tensor import Tracked, layout_of, store, unwrap
 
 aten = torch.ops.aten
-
-# Elementwise, although torch does not tag them so.
-pointwise(
-    *(aten.masked_fill, aten.floor_divide, aten.complex, aten.polar, aten.isreal, aten.rsub),
-    *(
-        aten.__and__,
-        aten.__or__,
-        aten.__xor__,
-        aten.__lshift__,
-        aten.__rshift__,
-        aten._conj_physical,
-    ),
-    *(aten.threshold, aten.hardtanh, aten.hardswish, aten.hardsigmoid, aten.hardshrink, aten.gelu),
-    *(aten.softshrink, aten.softplus, aten.leaky_relu, aten.elu, aten.celu, aten.mish, aten.silu),
-    *(
-        aten.hardtanh_backward,
-        aten.hardswish_backward,
-        aten.hardsigmoid_backward,
-        aten.elu_backward,
-    ),
-    *(
-        aten.hardshrink_backward,
-        aten.softshrink_backward,
-        aten.softplus_backward,
-        aten.mish_backward,
-    ),
-    *(aten.leaky_relu_backward, aten.gelu_backward, aten.silu_backward, aten.threshold_backward),
-    *(aten._prelu_kernel, aten._prelu_kernel_backward, aten.native_dropout_backward),
-)
 
 
 @rule(aten.clone.default, aten._to_copy.default, aten.lift_fresh_copy.default)
@@ -78,6 +49,8 @@ def to_host(x: Tensor, cause: str) -> Tensor:
 
 @intercept(aten._to_copy.default)
 def copy_to_host(op: OpOverload, x: Tensor, **options: Any) -> Any:
+    if type(x) is Tracked and options.get("device") is not None:
+        here().prepare_for(options["device"], layout_of(x).sizes)
     if not _leaves_device(x, options.get("device")):
         return NotImplemented
     return op(to_host(x, ".cpu()"), **options)
@@ -93,7 +66,9 @@ def copy_into_host(op: OpOverload, x: Tensor, source: Tensor, non_blocking: bool
 
 @intercept(aten._local_scalar_dense.default)
 def read_scalar(op: OpOverload, x: Tensor) -> Any:
-    if x.is_xla or not called_by_optimizer():  # whose step counter lives on the host
+    if (
+        x.is_xla or here().is_recorded or not called_by_optimizer()
+    ):  # whose step counter lives on the host
         here().sync(".item()")
     return op(fallback.true_size(x, to_host=True) if type(x) is Tracked else device.download(x))
 

@@ -177,3 +177,10 @@ def repeat_interleave(op: OpOverload, repeats: Padded, output_size: Dim | None =
         )
     (capacity,) = context.reserve((size,), torch.int64)
     return Padded(positions(counts.clamp(min=0).cumsum(0), capacity).to(repeats.dtype), (size,))
+
+
+@rule(aten.histc.default)
+def histc(op: OpOverload, x: Padded, bins: int = 100, low: float = 0, high: float = 0) -> Any:
+    """NaN falls in no bin of a range that is given."""
+    known = low != high and x.dtype.is_floating_point
+    return op(x.filled(math.nan), bins, low, high) if known else NotImplemented

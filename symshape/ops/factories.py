@@ -134,3 +134,18 @@ def eye(n: int, m: int | None = None, dtype: Any = None, **options: Any) -> Tens
         torch.arange(k, device=options.get("device")) for k in (n, n if m is None else m)
     )
     return (rows[:, None] == columns).to(dtype or torch.get_default_dtype())
+
+
+@decomposition(aten.multinomial.default)
+def multinomial(x: Tensor, draws: int, replacement: bool = False, generator: Any = None) -> Any:
+    if x.ndim not in (1, 2) or not x.is_floating_point():
+        return NotImplemented
+    core.check(draws > 0, lambda: "cannot sample n_sample <= 0 samples")
+    valid = (x.isfinite() & (x >= 0)).all() & (x.sum(-1) > 0).all()
+    aten._assert_async.msg(valid, "probabilities must be finite, not negative and not all zero")
+    if not replacement:  # a race between exponential clocks
+        clocks = torch.empty_like(x).exponential_(generator=generator)
+        return (x / clocks.clamp(min=torch.finfo(x.dtype).tiny)).topk(draws).indices
+    totals = x.double().cumsum(-1)
+    shares = totals.new_empty((*x.shape[:-1], draws)).uniform_(generator=generator)
+    return torch.searchsorted(totals, (1 - shares) * totals[..., -1:])

@@ -14,10 +14,12 @@ from symshape.layouts.views import wrap_dim
 from symshape.padded import indices as safe
 from symshape.padded.broadcast import agree
 from symshape.padded.value import Padded, fit, replaced
-from symshape.registry import decomposition, rule
+from symshape.registry import decompose_as_torch_does, decomposition, rule
 from symshape.symbolic.terms import any_of, eq, product
 
 aten = torch.ops.aten
+
+decompose_as_torch_does(aten._unsafe_masked_index)
 
 
 def _as_vector(index: Padded) -> Padded:
@@ -84,6 +86,8 @@ def gather(op: OpOverload, x: Padded, dim: int, index: Padded, **options: Any) -
     if not x.ndim or not index.ndim:
         return NotImplemented
     dim = wrap_dim(dim, x.ndim)
+    if 0 in index.sizes:  # eager checks nothing else then
+        return index.like(x.data.new_zeros(index.data.shape))
     _require_within(index, x, dim)
     rows = safe.for_reading(index, x, dim)
     return index.like(_covering(safe.with_an_entry(x, [dim]), rows, dim).gather(dim, rows))
@@ -96,6 +100,8 @@ def scatter(
     if not x.ndim or not index.ndim:
         return NotImplemented
     dim = wrap_dim(dim, x.ndim)
+    if 0 in index.sizes:
+        return x
     _require_within(index, x, dim)
     if isinstance(source, Padded):
         _require_within(index, source, None)

@@ -15,7 +15,7 @@ from symshape.context import here
 from symshape.errors import SymShapeError
 from symshape.layouts.layout import Sizes
 from symshape.padded import indices as safe
-from symshape.padded.broadcast import broadcast_sizes, expanded, stretched
+from symshape.padded.broadcast import broadcast_sizes, expanded, require_broadcast, stretched
 from symshape.padded.compact import take_rows
 from symshape.padded.value import Padded, fit
 from symshape.registry import rule
@@ -132,13 +132,16 @@ def index_put(
         return _masked_put(x, *lone, values, accumulate)
     found = _advanced(x, placed)
     values = expanded(_without_leading_ones(values, len(found.sizes)), found.sizes)
+    x = x.resized(x.sizes)  # making sizes agree may have tightened capacities
     # Padding in any index is padding in their broadcast: the first sends it to a spare entry.
     shared = broadcast_sizes(*(i.sizes for i in found.indices.values()))
     (first, lead), *others = found.indices.items()
     data = {dim: safe.for_reading(i.resized(i.sizes), x, dim, wraps=True) for dim, i in others}
     data[first] = safe.for_writing(expanded(lead, shared), x, first, wraps=True)
     room = safe.with_a_spare(x.like(safe.with_an_entry(x, [dim for dim, _ in others])), first)
-    return x.like(fit(room.index_put(found.arguments(data), values.data, accumulate), x.data.shape))  # type: ignore[arg-type]
+    return x.like(
+        fit(aten.index_put(room, found.arguments(data), values.data, accumulate), x.data.shape)
+    )  # type: ignore[arg-type]
 
 
 def _without_leading_ones(values: Padded, rank: int) -> Padded:
@@ -151,8 +154,13 @@ def _masked_put(x: Padded, dim: int, mask: Padded, values: Padded, accumulate: b
     """Each selected place fetches its value, since a gather is far cheaper than a scatter."""
     before, after = x.sizes[:dim], x.sizes[dim + mask.ndim :]
     values = _without_leading_ones(values, len(before) + 1 + len(after))
+    uniform = values.ndim <= len(after) or values.sizes[-1 - len(after)] == 1
+    require_broadcast(
+        values.sizes, (*before, 1 if uniform else values.sizes[-1 - len(after)], *after)
+    )
+    x, mask = x.resized(x.sizes), mask.resized(mask.sizes)  # that may have tightened capacities
     shape = x.data.shape
-    if values.ndim <= len(after) or values.sizes[-1 - len(after)] == 1:
+    if uniform:
         chosen = device.move(mask.data, x.device).bool()
         spread = values.data
         if values.ndim:

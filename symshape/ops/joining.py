@@ -17,10 +17,12 @@ from symshape.padded import strided
 from symshape.padded.broadcast import agree
 from symshape.padded.compact import take_rows
 from symshape.padded.value import Padded, along, replaced
-from symshape.registry import decomposition, rule
-from symshape.symbolic.terms import Dim, Term, maximum, product, total
+from symshape.registry import decompose_as_torch_does, decomposition, rule
+from symshape.symbolic.terms import Dim, Term, eq, maximum, product, total
 
 aten = torch.ops.aten
+
+decompose_as_torch_does(aten.rot90)
 
 
 def _places(size: Dim, where: torch.device) -> Tensor:
@@ -39,7 +41,10 @@ def cat(op: OpOverload, pieces: Sequence[Padded], dim: int = 0) -> Any:
     context, dtypes = here(), [piece.dtype for piece in pieces]
     dtype = functools.reduce(torch.promote_types, dtypes)
     rank = max(piece.ndim for piece in pieces)
-    pieces = [piece for piece in pieces if piece.sizes != (0,)] or pieces  # these go with any shape
+    for piece in pieces:  # an empty vector goes with any shape
+        if piece.ndim == 1 < rank:
+            context.require(eq(piece.sizes[0], 0), "Tensors must have same number of dimensions")
+    pieces = [p for p in pieces if p.sizes != (0,) and not p.ndim == 1 < rank] or pieces
     if not rank or any(piece.ndim != rank for piece in pieces):
         return NotImplemented
     dim = wrap_dim(dim, rank)
@@ -216,3 +221,8 @@ def unfold_backward(grad: Tensor, sizes: Sequence[int], dim: int, window: int, s
     places = starts[:, None] + torch.arange(window, device=grad.device)
     index = (*[None] * dim, places)
     return aten.index_put(grad.new_zeros(sizes), index, grad.movedim(-1, dim + 1), True)
+
+
+@decomposition(aten.narrow_copy.default)
+def narrow_copy(x: Tensor, dim: int, start: int, length: int) -> Tensor:
+    return x.narrow(dim, start, length).clone(memory_format=torch.contiguous_format)

@@ -9,20 +9,32 @@ import torch
 from symshape import device
 from symshape._compat.core import OpOverload
 from symshape.context import here
+from symshape.layouts.layout import Layout, dense
 from symshape.padded import strided
 from symshape.padded.broadcast import broadcast_sizes, expanded
 from symshape.padded.compact import positions, take_rows, unravel
 from symshape.padded.value import Padded
-from symshape.registry import rule
+from symshape.registry import intercept, rule
 from symshape.results import Laid
 from symshape.selection import Selection
+from symshape.storage import Storage
 from symshape.symbolic.terms import Dim, product
+from symshape.tensor import layout_of, wrap
 
 aten = torch.ops.aten
 
 
 def _columns(columns: list[torch.Tensor], like: torch.Tensor) -> torch.Tensor:
     return torch.stack(columns, 1) if columns else like.new_zeros((len(like), 0))
+
+
+@intercept(aten.nonzero.default)
+def nonzero_of_nothing(op: OpOverload, x: torch.Tensor) -> Any:
+    """Its columns are ``count`` apart as ever, which gives each the offset 0."""
+    if 0 not in layout_of(x).sizes:
+        return NotImplemented
+    sizes, data = (0, x.ndim), torch.zeros(0, x.ndim, dtype=torch.int64, device=x.device)
+    return wrap(Storage(data, dense(sizes), here().scope), Layout(sizes, (1, 0)), data.dtype)
 
 
 @rule(aten.nonzero.default, always=True)

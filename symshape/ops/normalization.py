@@ -19,7 +19,9 @@ from symshape.symbolic.terms import Dim
 aten = torch.ops.aten
 
 decompose_as_torch_does(
-    aten.native_batch_norm, aten.native_batch_norm_backward, aten._native_batch_norm_legit
+    *(aten.native_batch_norm, aten.native_batch_norm_backward, aten.batch_norm_backward),
+    *(aten._native_batch_norm_legit, aten._native_batch_norm_legit_functional),
+    *(aten._native_batch_norm_legit_no_training, aten._batch_norm_with_update_functional),
 )
 
 
@@ -39,18 +41,28 @@ def _normalized(
     )
 
 
+def _has_own_kernel(x: Padded, dims: list[int]) -> bool:
+    """Whether the device has a fused kernel, and no padding would enter its statistics."""
+    return not (x.data.is_xla or x.dynamic(dims))
+
+
 @rule(aten.native_layer_norm.default, symbolic=True)
 def layer_norm(
     op: OpOverload, x: Padded, shape: Sequence[Dim], weight: Any, bias: Any, eps: float
 ) -> Any:
     x, dims, (weight, bias) = _normalized(x, shape, weight, bias)
-    mean = true_mean(x, dims, keepdim=True)
-    centred = x.data - mean
-    scale = (true_mean(x.like(centred * centred), dims, keepdim=True) + eps).rsqrt()
-    result = centred * scale if weight is None else centred * scale * weight
-    result = x.like((result if bias is None else result + bias).to(x.dtype))
     sizes = reduced_sizes(x, dims, keepdim=True)
-    return [Laid(y, range(x.ndim)) for y in (result, Padded(mean, sizes), Padded(scale, sizes))]
+    if _has_own_kernel(x, dims):
+        result, mean, scale = op(x.data, x.sizes[dims[0] :], weight, bias, eps)
+    else:
+        mean = true_mean(x, dims, keepdim=True)
+        centred = x.data - mean
+        scale = (true_mean(x.like(centred * centred), dims, keepdim=True) + eps).rsqrt()
+        result = centred * scale if weight is None else centred * scale * weight
+        result = (result if bias is None else result + bias).to(x.dtype)
+    return [
+        Laid(y, range(x.ndim)) for y in (x.like(result), Padded(mean, sizes), Padded(scale, sizes))
+    ]
 
 
 @rule(aten.native_layer_norm_backward.default, symbolic=True)
@@ -66,6 +78,16 @@ def layer_norm_backward(
     wanted: Sequence[bool],
 ) -> Any:
     x, dims, (weight, bias) = _normalized(x, shape, weight, bias)
+    if _has_own_kernel(x, dims):
+        sizes, rows = x.sizes[dims[0] :], reduced_sizes(x, dims, keepdim=True)
+        moments = (moment.resized(rows).filled(0) for moment in (mean, scale))
+        dx, *rest = op(
+            grad.resized(x.sizes).filled(0), x.filled(0), sizes, *moments, weight, bias, wanted
+        )
+        return [
+            dx if dx is None else Laid(x.like(dx), range(x.ndim)),
+            *(d if d is None else Padded(d) for d in rest),
+        ]
     upstream, outer = for_summing(grad.resized(x.sizes).data), list(range(dims[0]))
     standard = (x.data - mean.data) * scale.data
 
