@@ -25,7 +25,7 @@ _DIVIDING = {f"aten::{name}" for name in ("div", "floor_divide", "remainder", "f
 def run(call: Call) -> Any:
     context, op = here(), call.info.op
     operands = list(map(unwrap, call.tensors))
-    if not operands:
+    if not operands or call.info.depends_on_data:  # torch tags `equal` as pointwise
         return NotImplemented
     sizes = broadcast_sizes(*[x.sizes for x in operands])
     if any(x.sizes != sizes for x in operands):

@@ -15,13 +15,14 @@ from symshape import device, probe
 from symshape._compat import core
 from symshape.call import Call, map_values, tensors_in
 from symshape.context import here
-from symshape.layouts.layout import Sizes, dense, mapped
+from symshape.layouts.layout import Sizes, dense, dense_order, mapped
 from symshape.padded.value import fit
 from symshape.results import allocate
+from symshape.storage import Storage
 from symshape.symbolic import terms
 from symshape.symbolic.terms import Term
 from symshape.symint import SYMBOLIC, to_term
-from symshape.tensor import layout_of, store, unwrap
+from symshape.tensor import layout_of, storage_of, store, unwrap, wrap
 
 
 def true_size(tensor: Tensor, to_host: bool) -> Tensor:
@@ -88,10 +89,21 @@ def run(call: Call) -> Any:
             return originals[id(value)]
         if value.layout != torch.strided or value.is_nested or value.is_quantized:
             return value
+        if not value.is_xla and value.numel() and dense_order(layout_of(value)) is None:
+            return _with_gaps(value, home if to_host else value.device)
         order = None if value.is_xla else probe.order_of(value)
         return allocate(call, padded(value.resolve_conj(), symbolic), dense(symbolic, order))
 
     return map_values(wrapped, returned)
+
+
+def _with_gaps(result: Tensor, where: torch.device) -> Tensor:
+    """A result that is a view of a larger temporary, as ``lstsq``'s is. Its sizes stay static."""
+    if where == result.device:
+        return result
+    memory = device.move(storage_of(result).buffer, where)
+    storage = Storage(memory, dense(tuple(memory.shape)), here().scope)
+    return wrap(storage, layout_of(result), result.dtype)
 
 
 def _symbolic_sizes(call: Call, results: list[Tensor], dynamic: list[Any]) -> list[Sizes]:

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import contextlib
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -31,7 +31,7 @@ from symshape.tensor import Tracked, layout_of
 _IRREGULAR = (
     *("aten::linalg_", "aten::_linalg_", "aten::_fft_", "aten::cholesky", "aten::_cholesky"),
     *("aten::lu_", "aten::triangular_solve", "aten::geqrf", "aten::ormqr", "aten::index"),
-    *("aten::_scaled_dot_product", "aten::channel_shuffle"),
+    *("aten::_scaled_dot_product", "aten::channel_shuffle", "aten::rot90"),
 )
 _ROW_MAJOR = {
     f"aten::{name}" for name in ("mm", "addmm", "bmm", "baddbmm", "index_select", "gather")
@@ -133,11 +133,14 @@ def _attempts(op: OpOverload, signature: Any, pointwise: bool) -> Any:
     operands = [leaf for leaf in _leaves(signature) if isinstance(leaf, _Operand)]
     ranks = sorted({n for operand in operands for n in _generic(operand.layout).sizes if n > 1})
 
+    # LAPACK counts pivots from 1, and writes outside its matrix for a 0.
+    takes_indices = not (pointwise or op.name().startswith(("aten::linalg_", "aten::lu_")))
+
     def tiny(small: Callable[[int], int]) -> Callable[[_Operand], Tensor]:
         def make(operand: _Operand) -> Tensor:
             layout = _shrunk(_generic(operand.layout), lambda n: n if n < 2 else small(n))
             extent = 1 + sum(n * s for n, s in zip(layout.sizes, layout.strides))
-            is_index = not pointwise and operand.dtype in (torch.int64, torch.int32)
+            is_index = takes_indices and operand.dtype in (torch.int64, torch.int32)
             memory = torch.full((extent,), int(not is_index), dtype=operand.dtype, device="cpu")
             return memory.as_strided(layout.sizes, layout.strides)
 
@@ -174,7 +177,17 @@ def _results(op: OpOverload, signature: Any, pointwise: bool) -> tuple[Result, .
 
 def order_of(tensor: Tensor) -> tuple[int, ...]:
     """A plain tensor's dimensions from outermost to innermost."""
-    sizes, strides = tensor.shape, tensor.stride()
+    return _order(tensor.shape, tensor.stride())
+
+
+@memoised
+def general_order(layout: Layout) -> tuple[int, ...]:
+    """``order_of`` for a layout whose dynamic sizes are above 1."""
+    found = _generic(layout)
+    return _order(found.sizes, found.strides)
+
+
+def _order(sizes: Sequence[Any], strides: Sequence[Any]) -> tuple[int, ...]:
     return tuple(sorted(range(len(sizes)), key=lambda d: (-strides[d], sizes[d] == 1)))
 
 
@@ -205,6 +218,8 @@ def results(call: Call, dtypes: bool = False) -> tuple[Result, ...] | None:
         ):
             return None
     signature = _signature(call, _any_number if info.is_pointwise else _any_real)
+    if info.name == "aten::_fft_c2r":  # which trusts its length, so that has to shrink too
+        signature = (*signature[0][:3], _Value(1 if call.args[3] == 1 else 2, int)), signature[1]
     return _results(info.op, signature, info.is_pointwise)
 
 

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from symshape.context import here
-from symshape.padded.broadcast import broadcast_sizes
+from symshape.padded.broadcast import agree, broadcast_sizes
 from symshape.registry import function
 from symshape.symbolic.terms import Term, eq
 from symshape.symint import to_symint, to_term
@@ -65,42 +65,23 @@ def common_sizes(*shapes: Sequence[Any]) -> list[Any]:
     return [to_symint(size, scope) for size in sizes]
 
 
+def broadcast_to(x: Tensor, sizes: Sequence[Any]) -> Tensor:
+    """``expand``, for sizes that came from ``common_sizes``."""
+    same = layout_of(x).sizes == tuple(to_term(size, here().scope) for size in sizes)
+    return x if same else stretch(x, sizes).expand(sizes)
+
+
+def require_equal(a: Any, b: Any) -> None:
+    """Check on the device what eager checks. Torch's own test of it then needs no sync."""
+    agree(to_term(a, here().scope), to_term(b, here().scope))
+
+
 _BROADCASTING = (
-    *(
-        "add",
-        "sub",
-        "subtract",
-        "mul",
-        "multiply",
-        "div",
-        "divide",
-        "true_divide",
-        "pow",
-        "float_power",
-    ),
-    *(
-        "remainder",
-        "fmod",
-        "maximum",
-        "minimum",
-        "fmax",
-        "fmin",
-        "atan2",
-        "hypot",
-        "copysign",
-        "xlogy",
-    ),
-    *(
-        "logaddexp",
-        "logaddexp2",
-        "lerp",
-        "addcmul",
-        "addcdiv",
-        "where",
-        "masked_fill",
-        "clamp",
-        "copy",
-    ),
+    *("add", "sub", "subtract", "mul", "multiply", "div", "divide", "true_divide", "pow"),
+    *("float_power", "remainder", "fmod", "maximum", "minimum", "fmax", "fmin", "atan2", "hypot"),
+    *("copysign", "xlogy", "logaddexp", "logaddexp2", "lerp", "addcmul", "addcdiv", "where"),
+    *("masked_fill", "clamp", "clip", "clamp_min", "clamp_max", "copy", "rsub", "arctan2", "dist"),
+    *("complex", "polar", "ldexp", "min", "max"),
 )
 _OPERATORS = ("add", "sub", "mul", "truediv", "pow", "mod")
 _SPELLINGS = {

@@ -1,4 +1,4 @@
-"""Layers that C++ composes from plain sizes, or that torch_xla takes above any mode."""
+"""Layers that C++ composes from plain sizes."""
 
 from __future__ import annotations
 
@@ -10,46 +10,17 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from symshape._compat import core
-from symshape.functions.composite import composite, on_xla_or_dynamic
+from symshape.functions.broadcasting import require_equal
+from symshape.functions.composite import composite, require_all
+from symshape.functions.indexing import number
 from symshape.ops.batched import UPSAMPLING
 
 aten = torch.ops.aten
 
 
-def _listed(value: Any) -> list[int]:
-    return [] if value is None else [value] if isinstance(value, int) else list(value)
-
-
-def _max_pool(
-    rank: int,
-    input: Tensor,
-    kernel_size: Any,
-    stride: Any = None,
-    padding: Any = 0,
-    dilation: Any = 1,
-    ceil_mode: bool = False,
-    return_indices: bool = False,
-) -> Any:
-    """torch_xla's own autograd kernel asserts while its functionalization is held back."""
-    window = [_listed(value) for value in (kernel_size, stride, padding, dilation)]
-    if rank > 1:
-        found = getattr(aten, f"max_pool{rank}d_with_indices")(input, *window, ceil_mode)
-    else:
-        window = [value and [flat, *value] for flat, value in zip((1, 1, 0, 1), window)]
-        planes = aten.max_pool2d_with_indices(input.unsqueeze(-2), *window, ceil_mode)
-        found = tuple(plane.squeeze(-2) for plane in planes)
-    return found if return_indices else found[0]
-
-
-for _rank in (1, 2, 3):
-    composite(*(getattr(m, f"max_pool{_rank}d") for m in (torch, F)), when=on_xla_or_dynamic)(
-        functools.partial(_max_pool, _rank)
-    )
-
-
-def _upsample(name: str, input: Tensor, sizes: Any, *options: Any) -> Any:
+def _upsample(name: str, input: Tensor, sizes: Any = None, *options: Any, **named: Any) -> Any:
     *corners, factors = options or [None]
-    if (sizes is None) == (factors is None) or isinstance(factors, bool | float):
+    if named or (sizes is None) == (factors is None) or isinstance(factors, bool | float):
         return NotImplemented
     if sizes is None:
         sizes = [torch.sym_int(n * factor) for n, factor in zip(input.shape[2:], factors)]
@@ -60,15 +31,69 @@ for _name in UPSAMPLING:
     composite(getattr(core.nn_functions, _name))(functools.partial(_upsample, _name))
 
 
-@composite(torch.cosine_similarity)
-def cosine_similarity(x1: Tensor, x2: Tensor, dim: int = 1, eps: float = 1e-8) -> Any:
-    dtype = torch.result_type(x1, x2)
-    if not dtype.is_floating_point:
+@composite(F.bilinear)
+def bilinear(input1: Tensor, input2: Tensor, weight: Tensor, bias: Any = None) -> Any:
+    if input1.dim() != input2.dim() or weight.dim() != 3:
         return NotImplemented
+    for a, b in zip(input2.shape, (*input1.shape[:-1], weight.shape[2])):
+        require_equal(a, b)
+    halves = F.linear(input1, weight.mT.flatten(0, 1)).unflatten(-1, weight.shape[::2])
+    result = (halves * input2.unsqueeze(-2)).sum(-1)
+    return (result if bias is None else result + bias).contiguous()
 
-    def unit(x: Tensor) -> Tensor:
-        norm = torch.linalg.vector_norm(x, 2, dim, keepdim=True)
-        return x / (norm + (norm.clamp(min=eps) - norm).detach())  # eager clamps outside autograd
 
-    a, b = torch.broadcast_tensors(x1.to(dtype), x2.to(dtype))
-    return (unit(a) * unit(b)).sum(dim)
+@composite(F.embedding_bag)
+def embedding_bag(
+    input: Tensor,
+    weight: Tensor,
+    offsets: Any = None,
+    max_norm: Any = None,
+    norm_type: float = 2,
+    scale_grad_by_freq: bool = False,
+    mode: str = "mean",
+    sparse: bool = False,
+    per_sample_weights: Any = None,
+    include_last_offset: bool = False,
+    padding_idx: int | None = None,
+) -> Any:
+    if (
+        (max_norm is not None or scale_grad_by_freq or sparse)
+        or mode not in (("sum", "mean", "max") if per_sample_weights is None else ("sum",))
+        or (input.dim(), weight.dim()) != (2 if offsets is None else 1, 2)
+    ):
+        return NotImplemented
+    index = input.flatten()
+    places = torch.arange(index.shape[0], device=index.device)
+    if offsets is None:
+        count, bags = input.shape[0], torch.arange(input.shape[0], device=index.device)
+        bags = bags.repeat_interleave(input.shape[1])
+    else:
+        require_all(offsets[:1] == 0, "offsets[0] has to be 0")
+        require_all(offsets <= index.shape[0], "offsets can not be greater than input's length")
+        count = offsets.shape[0] - include_last_offset
+        bags = torch.searchsorted(offsets, places, right=True) - 1
+    if padding_idx is not None:
+        bags = bags.masked_fill(index == padding_idx % weight.shape[0], count)  # a spare bag
+    rows = F.embedding(index, weight, padding_idx)
+    if per_sample_weights is not None:
+        rows = rows * per_sample_weights.reshape(input.shape).flatten()[:, None]
+    totals = rows.new_zeros(count + 1, rows.shape[1])
+    if mode == "max":
+        spread = bags[:, None].expand(rows.shape)
+        return totals.scatter_reduce(0, spread, rows, "amax", include_self=False)[:count]
+    totals = totals.index_add(0, bags, rows)
+    if mode == "mean":
+        sizes = bags.new_zeros(count + 1).index_add(0, bags, torch.ones_like(bags))
+        totals = totals / sizes.clamp(min=1)[:, None]
+    return totals[:count]
+
+
+@composite(F.one_hot)
+def one_hot(input: Tensor, num_classes: int = -1) -> Any:
+    if input.dtype != torch.int64:
+        return NotImplemented
+    if isinstance(num_classes, int) and num_classes == -1:
+        num_classes = number(input.max().clamp(min=0)) + 1
+    if not input.is_xla:  # which takes any index
+        require_all((input >= 0) & (input < num_classes), "Class values must be in range")
+    return (input[..., None] == torch.arange(num_classes, device=input.device)).long().contiguous()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -10,8 +11,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from symshape._compat import core
-from symshape.functions.broadcasting import common_sizes, stretch
-from symshape.functions.composite import composite
+from symshape.functions.broadcasting import broadcast_to, common_sizes, require_equal
+from symshape.functions.composite import composite, is_known, on_xla_or_dynamic, require_all
 from symshape.modes import watched
 from symshape.registry import function
 from symshape.tensor import is_dynamic, layout_of
@@ -19,6 +20,7 @@ from symshape.tensor import is_dynamic, layout_of
 aten = torch.ops.aten
 
 NONE, MEAN, SUM = range(3)
+_REDUCTIONS = ("none", "mean", "sum")
 
 _BROADCASTING = (F.mse_loss, F.l1_loss, F.smooth_l1_loss, F.huber_loss)
 _SAME_SIZE = (F.binary_cross_entropy, F.binary_cross_entropy_with_logits)
@@ -34,16 +36,15 @@ def compared(func: Callable[..., Any], input: Tensor, target: Tensor, **options:
         return NotImplemented
     if func in _BROADCASTING:
         sizes = common_sizes(input.shape, target.shape)
-        input, target = (stretch(x, sizes).expand(sizes) for x in (input, target))
+        input, target = (broadcast_to(x, sizes) for x in (input, target))
     elif input.dim() == target.dim():
         for have, want in zip(target.shape, input.shape):
-            core.check(
-                have == want,
-                lambda: (
-                    f"Target size ({target.shape}) must be the same as input size ({input.shape})"
-                ),
-            )
+            require_equal(have, want)
     return watched(core.body_of(func) or func, input, target, **options)
+
+
+def reduced(losses: Tensor, reduction: int) -> Tensor:
+    return losses if reduction == NONE else losses.mean() if reduction == MEAN else losses.sum()
 
 
 def _autocast(x: Tensor) -> Tensor:
@@ -94,7 +95,7 @@ def cross_entropy(
         for have, want in zip(target.shape, x.shape):
             core.check(have == want, lambda: f"Expected target size {x.shape}, got {target.shape}")
         losses = -(weighted * (target * (1 - smoothing) + smoothing / classes)).sum(dim)
-        return losses if reduction == NONE else losses.mean() if reduction == MEAN else losses.sum()
+        return reduced(losses, reduction)
     loss, kept = nll_loss(logs, target, weight, reduction, ignore), target != ignore
     uniform = -weighted.sum(dim).masked_fill(~kept, 0)
     if reduction != NONE:
@@ -102,3 +103,62 @@ def cross_entropy(
     if reduction == MEAN:
         uniform = uniform / (kept if weight is None else weight[target * kept] * kept).sum()
     return (1 - smoothing) * loss + uniform * (smoothing / classes)
+
+
+def _hinges(margins: Tensor, counted: Tensor) -> Tensor:
+    return margins.masked_fill(~(counted & (margins > 0)), 0)
+
+
+@composite(core.nn_functions.multi_margin_loss)
+def multi_margin_loss(
+    x: Tensor, target: Tensor, p: int, margin: float, weight: Any, reduction: int
+) -> Any:
+    if x.dim() not in (1, 2) or target.dim() > 1:
+        return NotImplemented
+    rows, labels, classes = torch.atleast_2d(x), target.reshape(-1, 1), x.shape[-1]
+    require_equal(labels.shape[0], rows.shape[0])
+    others = torch.arange(classes, device=x.device) != labels
+    losses = _hinges(margin - rows.gather(1, labels) + rows, others).pow(p).sum(1) / classes
+    if weight is not None:
+        require_equal(weight.numel(), classes)
+        losses = losses * weight[labels[:, 0]]
+    return reduced(losses if target.dim() else losses[0], reduction)
+
+
+@composite(core.nn_functions.multilabel_margin_loss)
+def multilabel_margin_loss(x: Tensor, target: Tensor, reduction: int) -> Any:
+    if x.dim() not in (1, 2) or target.dim() != x.dim():
+        return NotImplemented
+    for have, want in zip(target.shape, x.shape):
+        require_equal(have, want)
+    require_all((target >= -1) & (target < x.shape[-1]), "a target is out of range")
+    listed = (target < 0).cumsum(-1) == 0
+    labels = target.masked_fill(~listed, 0)
+    others = torch.zeros_like(labels).scatter_add(-1, labels, listed.long()) == 0
+    margins = 1 - x.gather(-1, labels).unsqueeze(-1) + x.unsqueeze(-2)
+    losses = _hinges(margins, listed.unsqueeze(-1) & others.unsqueeze(-2)).sum((-2, -1))
+    return reduced(losses / x.shape[-1], reduction)
+
+
+@composite(F.gaussian_nll_loss, when=on_xla_or_dynamic)
+def gaussian_nll_loss(
+    input: Tensor,
+    target: Tensor,
+    var: Any,
+    full: bool = False,
+    eps: float = 1e-6,
+    reduction: str = "mean",
+) -> Any:
+    var = var if isinstance(var, Tensor) else torch.full_like(input, var)
+    if var.dim() == input.dim() - 1:
+        var = var.unsqueeze(-1)
+    if var.dim() != input.dim() or reduction not in _REDUCTIONS:
+        return NotImplemented
+    narrow = [is_known(size == 1) for size in var.shape]
+    if sum(one and not is_known(size == 1) for one, size in zip(narrow, input.shape)) > 1:
+        return NotImplemented
+    require_all(~(var < 0), "var has negative entry/entries")
+    var = broadcast_to(var + (var.clamp(min=eps) - var).detach(), input.shape)
+    losses = 0.5 * (var.log() + (input - target) ** 2 / var)
+    losses = losses + 0.5 * math.log(2 * math.pi) if full else losses
+    return reduced(losses, _REDUCTIONS.index(reduction))

@@ -85,18 +85,18 @@ def _per_channel(vector: Tensor, x: Tensor) -> Tensor:
     return vector.reshape(x.shape[1], *[1] * (x.dim() - 2))
 
 
+def formatted_like(x: Tensor, like: Tensor) -> Tensor:
+    """``x`` with its channels last if those of ``like`` are, and else contiguous."""
+    last = {4: torch.channels_last, 5: torch.channels_last_3d}.get(x.dim())
+    if last and not like.is_contiguous() and like.is_contiguous(memory_format=last):
+        return x.contiguous(memory_format=last)
+    return x.contiguous()
+
+
 def _affine(x: Tensor, weight: Any, bias: Any, like: Tensor, keeps_format: bool = True) -> Tensor:
     x = x if weight is None else x * _per_channel(weight, x)
-    x = x if bias is None else x + _per_channel(bias, x)
-    last = {4: torch.channels_last, 5: torch.channels_last_3d}.get(x.dim())
-    if (
-        keeps_format
-        and last
-        and not like.is_contiguous()
-        and like.is_contiguous(memory_format=last)
-    ):
-        return x.to(like.dtype).contiguous(memory_format=last)
-    return x.to(like.dtype).contiguous()
+    x = (x if bias is None else x + _per_channel(bias, x)).to(like.dtype)
+    return formatted_like(x, like) if keeps_format else x.contiguous()
 
 
 def _standardized(

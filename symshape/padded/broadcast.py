@@ -86,12 +86,16 @@ def stretched(x: Padded, sizes: Sequence[Dim]) -> Padded:
     return Padded(data, target, x.source)
 
 
+def require_broadcast(given: Sizes, sizes: Sizes) -> None:
+    message = f"a tensor of shape {list(given)} cannot be broadcast to shape {list(sizes)}"
+    here().require(len(given) <= len(sizes), message)
+    for old, new in zip(given[::-1], sizes[::-1]):
+        here().require(any_of(eq(old, new), eq(old, 1)), message)
+
+
 def expanded(x: Padded, sizes: Sizes) -> Padded:
     """``x`` broadcast to ``sizes``, which must be possible."""
-    context = here()
-    message = f"a tensor of shape {list(x.sizes)} cannot be broadcast to shape {list(sizes)}"
-    context.require(x.ndim <= len(sizes), message)
-    for old, new in zip(x.sizes[::-1], sizes[::-1]):
-        context.require(any_of(eq(old, new), eq(old, 1)), message)
-    data, shape = stretched(x, sizes).data, context.reserve(sizes, x.dtype)
+    if x.sizes != sizes:
+        require_broadcast(x.sizes, sizes)
+    data, shape = stretched(x, sizes).data, here().reserve(sizes, x.dtype)
     return Padded(data if data.shape == shape else data.expand(shape), sizes)

@@ -1,0 +1,44 @@
+"""Fourier transforms on zero-filled buffers.
+
+That serves dynamic dimensions that are not transformed, and those that are given a static length,
+to which eager too would pad them with zeros.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from symshape.functions.buffers import at_capacity, cut_to
+from symshape.functions.composite import composite
+from symshape.layouts.views import wrap_dim
+
+
+def _transform(
+    func: Callable[..., Any], input: Tensor, *args: Any, norm: Any = None, **options: Any
+) -> Any:
+    rank = func.__name__[-1]
+    given = dict(zip(("n" if rank == "t" else "s", "dim", "norm"), args)) | options
+    if rank == "t":
+        lengths, dims = [given.get("n")], [given.get("dim", -1)]
+    else:
+        lengths, dims = given.get("s"), given.get("dim", (-2, -1) if rank == "2" else None)
+        dims = range(-len(lengths or input.shape), 0) if dims is None else dims
+        dims = [dims] if isinstance(dims, int) else dims
+    sizes, transformed = list(input.shape), {}
+    for dim, length in zip(dims, lengths or [None] * len(dims)):
+        dim = wrap_dim(dim, input.dim())
+        transformed[dim] = sizes[dim] if length is None or length == -1 else length
+    if any(type(length) is not int for length in transformed.values()):
+        return NotImplemented
+    result = func(at_capacity(input), **{"norm": norm, **given})
+    return cut_to(result, [result.shape[d] if d in transformed else n for d, n in enumerate(sizes)])
+
+
+for _kind in ("fft", "ifft", "rfft", "irfft", "hfft", "ihfft"):
+    for _function in (getattr(torch.fft, _kind + suffix) for suffix in ("", "2", "n")):
+        composite(_function)(functools.partial(_transform, _function))
