@@ -19,7 +19,7 @@ from symshape.inputs import dynamic
 from symshape.layouts.layout import Layout, mapped
 from symshape.modes import resumed
 from symshape.padded.value import Padded
-from symshape.symbolic.terms import Term, symbol, to_sympy
+from symshape.symbolic.terms import Term, to_sympy
 from symshape.symint import SYMBOLIC, is_ours
 from symshape.tensor import Reentrant, layout_of
 from symshape.trace import Trace
@@ -75,8 +75,7 @@ def assume(condition: bool | torch.SymBool) -> None:
         raise checks.failure(context.site(), message, details, _ASSUMED)
     if answer is None:
         context.insist(fact, message, learn=True, remedy=_ASSUMED)
-        for name in fact.symbols:
-            context.scope.variables[name].bounds = context.scope.bounds(symbol(name))
+        context.scope.restate_bounds(fact.symbols)
 
 
 def materialize(tree: Any) -> Any:

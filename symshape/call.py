@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -11,30 +12,42 @@ from torch import Tensor
 from symshape._compat import core
 from symshape.registry import OpInfo
 from symshape.symint import SYMBOLIC
-from symshape.tensor import Carrier, Tracked, is_dynamic, is_forgotten_view, tracked
+from symshape.tensor import Carrier, Tracked, is_forgotten_view, tracked
 
 _SEQUENCES = (list, tuple)
+_requires_grad = operator.attrgetter("requires_grad")
 _PLAIN_VALUES = {int, float, bool, type(None), str, torch.dtype, torch.layout}
 
 
 def map_values(function: Callable[[Any], Any], value: Any) -> Any:
     """``function`` applied to an argument or result, or to each item if that is a sequence."""
-    if isinstance(value, _SEQUENCES):
-        items = [map_values(function, item) for item in value]
-        return items if isinstance(value, list) else tuple(items)
-    return function(value)
+    if not isinstance(value, _SEQUENCES):
+        return function(value)
+    items = _map_items(function, value)
+    return items if isinstance(value, list) else tuple(items)
+
+
+def _map_items(function: Callable[[Any], Any], items: Iterable[Any]) -> list[Any]:
+    return [map_values(function, x) if isinstance(x, _SEQUENCES) else function(x) for x in items]
 
 
 def tensors_in(value: Any) -> list[Tensor]:
-    if isinstance(value, _SEQUENCES):
-        return [tensor for item in value for tensor in tensors_in(item)]
-    return [value] if isinstance(value, Tensor) else []
+    if isinstance(value, Tensor):
+        return [value]
+    found = []
+    for item in value if isinstance(value, _SEQUENCES) else ():
+        if isinstance(item, Tensor):
+            found.append(item)
+        elif isinstance(item, _SEQUENCES):
+            found += tensors_in(item)
+    return found
 
 
 class Call:
     """An op with its arguments, in which views that XLA has forgotten are tracked again."""
 
     __slots__ = (
+        "_has_views",
         "args",
         "carries",
         "dynamic",
@@ -54,10 +67,11 @@ class Call:
         self.numbers = False  # some number is
         self.carries = False  # gradients of the results need tracking
         self.lazy = False  # it runs on XLA
+        self._has_views = False  # some plain XLA tensor is a view
         self._survey(args)
         if kwargs:
             self._survey(kwargs.values())
-        if self.lazy and any(type(t) is not Tracked and is_forgotten_view(t) for t in self.tensors):
+        if self._has_views and any(map(is_forgotten_view, self.tensors)):
             self.args, self.kwargs = self.mapped(_adopted)
             self.tracked = True
             self.tensors = tensors_in([self.args, list(self.kwargs.values())])
@@ -67,15 +81,18 @@ class Call:
             kind = type(value)
             if kind in _PLAIN_VALUES:
                 continue
-            if isinstance(value, Tensor):
+            if kind is Tracked:
                 self.tensors.append(value)
-                self.lazy |= value.is_xla
-                if kind is Tracked:
-                    self.tracked = True
-                    self.dynamic |= is_dynamic(value)
-                    self.carries |= value._scope is not None or value._storage.carries
-                elif kind is Carrier:
-                    self.carries = True
+                self.tracked = True
+                self.lazy |= value._storage.lazy
+                self.dynamic |= value._dynamic
+                self.carries |= value._scope is not None or value._storage.carries
+            elif isinstance(value, Tensor):
+                self.tensors.append(value)
+                self.carries |= kind is Carrier
+                if value.is_xla:
+                    self.lazy = True
+                    self._has_views |= core.base_of(value) is not None
             elif kind in _SEQUENCES:
                 self._survey(value)
             elif kind in SYMBOLIC:
@@ -84,8 +101,8 @@ class Call:
                 self.lazy |= value.type == "xla"
 
     def mapped(self, function: Callable[[Any], Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
-        args = tuple([map_values(function, arg) for arg in self.args])
-        return args, {name: map_values(function, value) for name, value in self.kwargs.items()}
+        kwargs = self.kwargs and dict(zip(self.kwargs, _map_items(function, self.kwargs.values())))
+        return tuple(_map_items(function, self.args)), dict(kwargs)
 
     def argument(self, position: int, name: str) -> Any:
         return self.args[position] if position < len(self.args) else self.kwargs.get(name)
@@ -96,12 +113,9 @@ class Call:
 
     def needs_gradient(self) -> bool:
         if torch.is_grad_enabled():
-            return any(tensor.requires_grad for tensor in self.tensors)
+            return any(map(_requires_grad, self.tensors))
         return core.in_custom_forward()
 
 
 def _adopted(value: Any) -> Any:
-    forgotten = (
-        isinstance(value, Tensor) and type(value) is not Tracked and is_forgotten_view(value)
-    )
-    return tracked(value) if forgotten else value
+    return tracked(value) if isinstance(value, Tensor) and is_forgotten_view(value) else value

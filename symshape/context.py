@@ -21,7 +21,7 @@ from symshape.layouts.layout import Sizes
 from symshape.options import Options
 from symshape.records import SyncRecord, Variable
 from symshape.scope import Lease, Scope
-from symshape.source import NOWHERE, Site, user_site
+from symshape.source import NOWHERE, Site, called_for_bookkeeping, user_site
 from symshape.symbolic import terms
 from symshape.symbolic.prover import Facts
 from symshape.symbolic.terms import Condition, Dim, Term
@@ -125,6 +125,10 @@ class Context:
     def is_at_hand(self, tensor: Tensor) -> bool:
         """Whether symshape itself may look at the tensor's values, as that costs nothing."""
         return tensor.is_cpu
+
+    def is_bookkeeping(self, tensor: Tensor) -> bool:
+        """Whether reading it is torch's own business on the host, as with a step counter."""
+        return type(tensor) is Tensor and self.is_at_hand(tensor) and called_for_bookkeeping()
 
     # Symbols
 
@@ -299,6 +303,7 @@ class Context:
         if failure:
             for fact in unchecked:
                 self.scope.retract(fact)
+            self.scope.restate_bounds(terms.symbols_of(unchecked) & self.scope.variables.keys())
             self.scope.failure = CheckError(*failure.args)  # a copy, which holds no frames
             raise failure
 

@@ -21,7 +21,7 @@ Reenter = Callable[..., Any]  # calls a function with tracking on again
 
 def dispatch(info: OpInfo, args: Any, kwargs: Any, reenter: Reenter) -> Any:
     call = Call(info, args, kwargs)
-    values = _annotations(call)
+    values = _annotations(call) if info.annotate or info.written else None
     if info.written:
         result = _write(call, reenter)
         for target in call.targets() if here().scope.coincidences else ():

@@ -20,7 +20,7 @@ from symshape.padded.value import Padded, replaced
 from symshape.storage import Storage
 from symshape.symbolic import terms
 from symshape.symbolic.terms import Dim
-from symshape.tensor import Tracked, is_forgotten_view, layout_of, tracked, unwrap, wrap
+from symshape.tensor import Tracked, layout_of, unwrap, wrap
 
 
 class _BadInput(SymShapeError, ValueError):
@@ -101,8 +101,7 @@ class _Pad(torch.autograd.Function):
             # A second call starts again from the host's copy, where padding compiles nothing.
             data = notes.recall(tensor, "on host") if type(tensor) is Tracked else None
             if data is None:
-                forgotten = type(tensor) is not Tracked and is_forgotten_view(tensor)
-                data = unwrap(tracked(tensor) if forgotten else tensor).data
+                data = unwrap(tensor).data
             data = Padded(data).resized(sizes).data.clone(memory_format=torch.contiguous_format)
             result = wrap(
                 Storage(data.to(where), dense(sizes), context.scope), dense(sizes), data.dtype

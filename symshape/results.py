@@ -34,7 +34,7 @@ def record(call: Call, layout: Layout, dtype: torch.dtype, buffer: Tensor | None
     """Remember where a symbolic layout first appeared."""
     context = here()
     events = context.scope.step.events
-    if layout not in events and symbols_in(layout) and len(events) < _MOST_EVENTS:
+    if layout not in events and len(events) < _MOST_EVENTS:
         inputs = tuple(layout_of(tensor) for tensor in call.tensors if type(tensor) is Tracked)
         shape = None if buffer is None else tuple(buffer.shape)
         name = call.info.name.removeprefix("aten::")
@@ -60,7 +60,7 @@ def allocate(call: Call, data: Tensor, layout: Layout) -> Tensor:
 def finish(call: Call, returned: Any, inputs: Sequence[Tensor] = ()) -> Any:
     """Wrap what a rule ``returned``. A result that shares memory with ``inputs`` is copied."""
     laid_out, sizes, number = None, None, -1
-    borrowed = [tensor.untyped_storage() for tensor in inputs]
+    borrowed = list(map(Tensor.untyped_storage, inputs))
 
     def one(value: Any) -> Any:
         nonlocal laid_out, sizes, number
@@ -78,9 +78,9 @@ def finish(call: Call, returned: Any, inputs: Sequence[Tensor] = ()) -> Any:
             laid_out = probe.results(call) or () if laid_out is None else laid_out
             if number < len(laid_out) and len(laid_out[number].order) == value.ndim:
                 order = laid_out[number].order
-        if any(data.untyped_storage() is memory for memory in borrowed):
+        if (memory := data.untyped_storage()) in borrowed:
             data = data.clone()
-        borrowed.append(data.untyped_storage())
+        borrowed.append(memory)
         return allocate(call, data, dense(value.sizes, order))
 
     return map_values(one, returned)

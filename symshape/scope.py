@@ -118,6 +118,11 @@ class Scope(Knowledge):
             return layout
         return _renamed(layout, self._adopt(symbols_in(layout), origin))
 
+    def restate_bounds(self, symbols: Iterable[str]) -> None:
+        """Bring the bounds that reports show into line with the facts."""
+        for name in symbols:
+            self.variables[name].bounds = self.bounds(symbol(name))
+
     def used_by(self, value: Term) -> list[Variable]:
         return [self.variables[name] for name in value.symbols]
 

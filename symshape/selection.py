@@ -77,7 +77,7 @@ class Selection:
     def ranks(self) -> Tensor:
         """For each place, how many entries are selected up to and including it."""
         if "ranks" not in self._computed:
-            self._computed["ranks"] = self.mask.reshape(-1).long().cumsum(0)
+            self._computed["ranks"] = compact.running_total(self.mask.reshape(-1))
         return self._computed["ranks"]
 
     @property

@@ -15,7 +15,7 @@ import torch
 _OURS = os.path.dirname(__file__) + os.sep
 _TORCH = os.path.dirname(torch.__file__)  # a prefix of torch_xla's folder too
 _PYTHON = sysconfig.get_path("stdlib")
-_OPTIMIZERS = os.path.join(_TORCH, "optim")
+_BOOKKEEPERS = (os.path.join(_TORCH, "optim"), os.path.join(_TORCH, "utils", "data"))
 
 
 class Site(NamedTuple):
@@ -52,11 +52,11 @@ def user_site(default: Site = NOWHERE) -> Site:
     return default
 
 
-def called_by_optimizer() -> bool:
-    """Whether one of torch's optimizers, rather than the user, made the current call."""
+def called_for_bookkeeping() -> bool:
+    """Whether an optimizer or a data loader of torch's, rather than the user, made this call."""
     frame: FrameType | None = sys._getframe(1)
     while frame is not None and _is_library(file := frame.f_code.co_filename):
-        if file.startswith(_OPTIMIZERS):
+        if file.startswith(_BOOKKEEPERS):
             return True
         frame = frame.f_back
     return False

@@ -22,16 +22,16 @@ class Storage:
     memory (``owner`` is that tensor) is written in place, so that the tensor sees the change.
     """
 
-    __slots__ = ("__weakref__", "buffer", "carries", "home", "leases", "owner", "scope")
+    __slots__ = ("__weakref__", "buffer", "carries", "home", "lazy", "leases", "owner", "scope")
 
     def __init__(
         self, buffer: Tensor, home: Layout, scope: Scope, owner: Tensor | None = None
     ) -> None:
-        self.buffer, self.home = buffer, home
+        self.buffer, self.home, self.lazy = buffer, home, buffer.is_xla
         self.owner = None if owner is None else weakref.ref(owner)
         symbols = symbols_in(home)
         self.scope = scope if symbols else None
-        self.leases = scope.leases(symbols)
+        self.leases = scope.leases(symbols) if symbols else ()
         self.carries = bool(symbols)  # gradients through it need tracking
 
     @property
@@ -60,7 +60,7 @@ class Storage:
         home, buffer = self.current()
         if dtype != buffer.dtype:
             home, buffer = _reinterpreted(home, buffer, dtype)
-        return buffer if view == home else strided.read(home, buffer, view)
+        return buffer if view is home or view == home else strided.read(home, buffer, view)
 
     def write(self, view: Layout, value: Tensor) -> None:
         """Store the padded ``value``, which nothing else may write to afterwards."""
@@ -85,9 +85,9 @@ class Storage:
         home, buffer = self.current()
         context = here()
         flat = _flattened(home, buffer).resized((numel,)).data.clone()
-        carries = self.carries
+        carries, leases = self.carries, self.leases  # tensors laid out as the old home rely on them
         Storage.__init__(self, flat, dense((numel,)), context.scope)
-        self.carries |= carries
+        self.carries, self.leases = self.carries or carries, [*leases, *self.leases]
 
 
 def _flattened(home: Layout, buffer: Tensor) -> Padded:

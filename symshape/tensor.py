@@ -4,19 +4,20 @@ from __future__ import annotations
 
 import functools
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from symshape._compat import core
-from symshape.context import here
+from symshape.context import here, local
 from symshape.layouts import views
 from symshape.layouts.layout import Layout, dense, is_ordered, symbols_in
 from symshape.padded.value import Padded
 from symshape.scope import Scope
 from symshape.storage import Storage
+from symshape.symbolic.terms import memoised
 from symshape.symint import to_symint
 
 _CHANNELS_LAST = {torch.channels_last: (0, 2, 3, 1), torch.channels_last_3d: (0, 2, 3, 4, 1)}
@@ -43,7 +44,9 @@ class Tracked(Reentrant):
 
     _layout: Layout
     _storage: Storage
-    _leases: list[Any]
+    _dynamic: bool
+    _leases: Sequence[Any]
+    _shape: torch.Size | None
 
     @classmethod
     def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
@@ -51,16 +54,14 @@ class Tracked(Reentrant):
 
     # These answer without the round trip through C++ and both modes.
 
-    @functools.cached_property
-    def _shape(self) -> torch.Size:
-        return torch.Size([to_symint(size, self._scope) for size in self._layout.sizes])
-
     @property
     def shape(self) -> torch.Size:  # type: ignore[override]
+        if self._shape is None:
+            self._shape = torch.Size([to_symint(size, self._scope) for size in self._layout.sizes])
         return self._shape
 
     def size(self, dim: int | None = None) -> Any:
-        return self._shape if dim is None else self._shape[self._axis(dim)]
+        return self.shape if dim is None else self.shape[self._axis(dim)]
 
     def stride(self, dim: int | None = None) -> Any:
         strides = tuple(to_symint(stride, self._scope) for stride in self._layout.strides)
@@ -110,14 +111,27 @@ def wrap(storage: Storage, layout: Layout, dtype: torch.dtype) -> Tracked:
 
 
 def bind(tensor: Tracked, storage: Storage, layout: Layout) -> None:
-    scope, symbols = here().scope, symbols_in(layout)
-    tensor._storage, tensor._layout = storage, layout
-    tensor._scope, tensor._leases = scope if symbols else None, scope.leases(symbols)
-    tensor.__dict__.pop("_shape", None)
+    symbols, dynamic = _symbolic_parts(layout)
+    scope = here().scope if symbols else None
+    shared = scope is None or (layout is storage.home and scope is storage.scope)
+    tensor.__dict__.update(
+        _storage=storage,
+        _layout=layout,
+        _scope=scope,
+        _dynamic=dynamic,
+        _leases=() if shared else scope.leases(symbols),  # type: ignore[union-attr]
+        _shape=None,
+    )
+
+
+@memoised
+def _symbolic_parts(layout: Layout) -> tuple[frozenset[str], bool]:
+    """The layout's symbols, and whether any is in its sizes."""
+    return symbols_in(layout), any(type(size) is not int for size in layout.sizes)
 
 
 def become(tensor: Tensor, other: Tensor) -> None:
-    """Make the Python object ``tensor`` be what ``other`` was. Neither may be in a C++ call."""
+    """Make the Python object ``tensor`` be what ``other`` was."""
     tensor.__class__, other.__class__ = other.__class__, tensor.__class__
     tensor.__dict__, other.__dict__ = tensor.__dict__ | other.__dict__, tensor.__dict__
     core.swap_tensor_impl(tensor, other)
@@ -131,12 +145,7 @@ def scope_of(tensor: Any) -> Scope | None:
 
 def is_dynamic(tensor: Any) -> bool:
     """Whether any of its sizes is symbolic."""
-    return type(tensor) is Tracked and tensor._scope is not None and _has_term(tensor._layout.sizes)
-
-
-@functools.lru_cache(maxsize=1 << 12)
-def _has_term(sizes: tuple[Any, ...]) -> bool:
-    return any(type(size) is not int for size in sizes)
+    return type(tensor) is Tracked and tensor._dynamic
 
 
 def mark_carrier(tensor: Tensor) -> None:
@@ -159,7 +168,10 @@ _static_layout = functools.lru_cache(maxsize=1 << 12)(Layout)
 def layout_of(tensor: Tensor) -> Layout:
     """The layout that eager would report, in the running op's names."""
     if type(tensor) is Tracked:
-        return here().scope.layout_from(tensor._scope, tensor._layout)
+        scope = tensor._scope
+        if scope is None or scope is local.context.scope:  # type: ignore[union-attr]
+            return tensor._layout
+        return here().scope.layout_from(scope, tensor._layout)
     if not tensor.is_xla:
         return _static_layout(tuple(tensor.shape), tensor.stride(), tensor.storage_offset())
     replayed = _replayed(tensor)
@@ -211,8 +223,8 @@ def memory_key(tensor: Tensor) -> Any:
 
 
 def is_forgotten_view(tensor: Tensor) -> bool:
-    """Whether this plain tensor is a view on XLA, whose own strides and values may be wrong."""
-    return tensor.is_xla and core.base_of(tensor) is not None and _replayed(tensor) is not None
+    """Whether it is a plain view on XLA, whose own strides and values may be wrong."""
+    return type(tensor) is not Tracked and tensor.is_xla and _replayed(tensor) is not None
 
 
 def tracked(tensor: Tensor) -> Tracked:
@@ -239,11 +251,12 @@ def _flipped(tensor: Tensor, data: Tensor) -> Tensor:
 def unwrap(tensor: Tensor) -> Padded:
     """The data of any tensor, padded to the capacities that hold now."""
     if type(tensor) is not Tracked:
-        return Padded(tensor, None, tensor)
+        if not is_forgotten_view(tensor):
+            return Padded(tensor, tensor.shape, tensor)
+        tensor = tracked(tensor)
     layout = layout_of(tensor)
-    return Padded(
-        _flipped(tensor, tensor._storage.read(layout, tensor.dtype)), layout.sizes, tensor
-    )
+    data = tensor._storage.read(layout, tensor.dtype)
+    return Padded(_flipped(tensor, data), layout.sizes, tensor)
 
 
 def store(tensor: Tensor, data: Tensor) -> None:

@@ -1,7 +1,16 @@
 """What several test modules share."""
 
 import contextlib
+import copy
 from dataclasses import dataclass
+
+from symshape import testing
+
+
+def assert_matches_eager(fn, *inputs, **options):
+    """For a program that is meant to run: that both sides raise is no pass."""
+    fn(*copy.deepcopy(inputs))
+    testing.assert_matches_eager(fn, *inputs, **options)
 
 
 @dataclass

@@ -38,6 +38,7 @@ TensorBase = private("torch._C", "TensorBase")
 variable_functions = private("torch._C", "_VariableFunctions")
 check = private("torch", "_check")
 nn_functions = private("torch._C", "_nn")
+KEYS_BELOW_AUTOGRAD = private("torch._C", "_after_autograd_keyset")
 
 no_functions = private("torch._C", "DisableTorchFunction")
 no_subclass_functions = private("torch._C", "DisableTorchFunctionSubclass")
@@ -193,6 +194,15 @@ def overload_for(op: OpOverload, args: Any, kwargs: Any) -> OpOverload | None:
 def mark_parameter(tensor: torch.Tensor) -> None:
     """Make a tensor of any class pass for a ``Parameter``."""
     tensor._is_param = True  # type: ignore[attr-defined]
+
+
+def has_no_data(storage: torch.UntypedStorage) -> bool:
+    """True of the placeholder storage of a wrapper subclass, whose pointer cannot be taken."""
+    try:
+        storage.data_ptr()
+    except RuntimeError:
+        return True
+    return False
 
 
 def own_tensors(module: torch.nn.Module) -> tuple[torch.Tensor | None, ...]:

@@ -14,7 +14,6 @@ from symshape import fallback, notes
 from symshape.context import here, untracked
 from symshape.functions.autograd import Boundary
 from symshape.registry import function
-from symshape.source import called_by_optimizer
 from symshape.symbolic import terms
 from symshape.symbolic.terms import Dim, eq
 from symshape.symint import to_symint, to_term
@@ -25,7 +24,6 @@ from symshape.tensor import (
     is_dynamic,
     is_forgotten_view,
     layout_of,
-    tracked,
     unwrap,
 )
 
@@ -34,9 +32,7 @@ Func = Callable[..., Any]
 
 def _copy(x: Tensor, to_host: bool) -> Tensor:
     with untracked():
-        return fallback.true_size(
-            tracked(x) if type(x) is not Tracked and is_forgotten_view(x) else x, to_host
-        )
+        return fallback.true_size(x, to_host)
 
 
 def _read_sizes(x: Tensor, cause: str) -> None:
@@ -82,15 +78,16 @@ def cpu(func: Func, x: Tensor, **options: Any) -> Any:
 def export(func: Func, x: Tensor, *args: Any, **kwargs: Any) -> Any:
     if type(x) is Tracked or x.is_xla:
         x = _on_host(x, ".numpy()").requires_grad_(x.requires_grad)
-    else:
+    elif not here().is_bookkeeping(x):
         here().sync(".numpy()")
         notes.forget(x)  # the array can write to it
     with untracked():
         return func(x, *args, **kwargs)
 
 
-def _is_whole(x: Tensor) -> bool:
-    return not (x.is_floating_point() or x.is_complex() or x.dtype == torch.bool)
+def _stays_on_device(x: Tensor) -> bool:
+    whole = not (x.is_floating_point() or x.is_complex() or x.dtype == torch.bool)
+    return whole and here().options.scalars and not here().is_bookkeeping(x)
 
 
 def as_symints(x: Tensor, cause: str) -> list[Any]:
@@ -101,8 +98,7 @@ def as_symints(x: Tensor, cause: str) -> list[Any]:
         if found is not None and not context.is_at_hand(x):
             return found
         values = notes.values_of(x)
-        data = unwrap(tracked(x) if type(x) is not Tracked and is_forgotten_view(x) else x).data
-        data = data.reshape(-1).to(torch.int64, copy=True)
+        data = unwrap(x).data.reshape(-1).to(torch.int64, copy=True)
         entries: list[Dim]
         if values.count_of:
             entries = [values.count_of.symbol(data[0], cause)]
@@ -128,17 +124,14 @@ def _only_entry(x: Tensor, cause: str) -> Tensor:
 
 @function(Tensor.item)
 def item(func: Func, x: Tensor) -> Any:
-    if here().options.scalars and _is_whole(x):
+    if _stays_on_device(x):
         return as_symints(_only_entry(x, "item"), "item")[0]
-    if x.is_cpu and not here().is_recorded and called_by_optimizer():
-        with untracked():
-            return func(x)
     return _converted(func, x)
 
 
 @function(Tensor.tolist)
 def tolist(func: Func, x: Tensor) -> Any:
-    if not (here().options.scalars and _is_whole(x)):
+    if not _stays_on_device(x):
         return _converted(func, x)
     sizes = [here().read(size, "iteration") for size in layout_of(x).sizes]
     flat = iter(as_symints(plain_copy(x, "iteration") if is_dynamic(x) else x, "tolist"))
@@ -164,14 +157,14 @@ _CONVERSIONS = {
 def _converted(func: Func, x: Tensor) -> Any:
     if x.is_meta:
         return NotImplemented
-    data = _on_host(x, _CONVERSIONS[func])
+    data = x if here().is_bookkeeping(x) else _on_host(x, _CONVERSIONS[func])
     with untracked():
         return func(data)
 
 
 @function(Tensor.__repr__)
 def show(func: Func, x: Tensor, **options: Any) -> str:
-    if type(x) is not Tracked and not (x.is_xla and is_forgotten_view(x)):
+    if type(x) is not Tracked and not is_forgotten_view(x):
         here().sync("printing")
         with untracked(), _as_plain(x):
             return func(x, **options)
@@ -219,7 +212,7 @@ def _detached_copy(x: Tensor, cause: str) -> Tensor:
 @function(Tensor.__reduce_ex__)
 def pickled(func: Func, x: Tensor, protocol: int) -> Any:
     here().sync("saving")
-    if type(x) is Tracked or type(x) is Carrier or (x.is_xla and is_forgotten_view(x)):
+    if type(x) is Tracked or type(x) is Carrier or is_forgotten_view(x):
         x = _detached_copy(x, "saving")
     with untracked():
         return x.__reduce_ex__(protocol)

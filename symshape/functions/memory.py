@@ -10,7 +10,6 @@ from torch import Tensor
 
 from symshape._compat import core
 from symshape.context import here, untracked
-from symshape.ops.memory import set_to
 from symshape.registry import function
 from symshape.tensor import (
     Tracked,
@@ -82,21 +81,3 @@ def data_ptr(func: Func, x: Tensor) -> Any:
             key.data_ptr() if x.is_cpu and isinstance(key, torch.UntypedStorage) else id(key) << 16
         )
     return start + offset * x.element_size()
-
-
-@function(Tensor.set_)
-def set_(func: Func, x: Tensor, source: Any = None, *args: Any, **kwargs: Any) -> Any:
-    place = dict(zip(("storage_offset", "size", "stride"), args)) | kwargs
-    offset = place.get("storage_offset", 0)
-    if isinstance(source, torch.TypedStorage):
-        source = source.untyped()
-    if isinstance(source, torch.UntypedStorage):
-        source = next((t for memory, t in reversed(here().exposed) if memory is source), None)
-    elif isinstance(source, Tensor) and place and (Tracked in (type(x), type(source)) or x.is_xla):
-        offset = offset + torch.ops.aten.alias.default(source).storage_offset()
-    else:
-        return NotImplemented
-    if source is None:
-        return NotImplemented
-    with untracked():
-        return set_to(x, source, offset, place.get("size"), place.get("stride"))

@@ -168,7 +168,7 @@ def _with_true_layout(handler: Func | None) -> Func:
 
     def call(func: Func, *args: Any, **kwargs: Any) -> Any:
         x = args[0] if args else None
-        if isinstance(x, Tensor) and type(x) is not Tracked and is_forgotten_view(x):
+        if isinstance(x, Tensor) and is_forgotten_view(x):
             alias = aten.alias.default(x)
             result = watched(
                 getattr(Tracked, func.__name__, func) if func in _GETTERS else func,

@@ -8,9 +8,6 @@ steps is a static strided window on the buffer. Any other is gathered, in rows a
 
 from __future__ import annotations
 
-import math
-from dataclasses import dataclass
-
 from symshape.layouts.layout import Layout, Sizes, assuming_sizes, dense, dense_order
 from symshape.symbolic import prover, terms
 from symshape.symbolic.prover import Facts
@@ -96,57 +93,3 @@ def row_dims(home: Layout, view: Layout) -> tuple[int, ...]:
         if width and all(entry % width == 0 for entry in others):
             best = chosen
     return best
-
-
-@dataclass(frozen=True)
-class Cut:
-    """A static window as reshape, slice, permute and expand.
-
-    Take addresses ``start`` to ``start + prod(shape)`` as a tensor of ``shape``, and apply
-    ``slices``, each ``(dim, start, stop, step)``. What is left is the window's dimensions
-    ``dims``, in that order; its others have size 1 or repeat.
-    """
-
-    start: int
-    shape: tuple[int, ...]
-    slices: tuple[tuple[int, int, int, int], ...]
-    dims: tuple[int, ...]
-
-
-@memoised
-def cut(window: Layout, length: int) -> Cut | None:
-    """The cut of a buffer of ``length`` elements that gives ``window``, unless strides interleave."""
-    moving = [d for d, n in enumerate(window.sizes) if n > 1 and window.strides[d]]
-    dims = tuple(sorted(moving, key=lambda d: -window.strides[d]))
-    if not dims:
-        return Cut(window.offset, (), (), ())
-    outer = window.strides[dims[0]]
-    span = window.sizes[dims[0]] * outer
-    for start, total in (
-        (0, length),
-        (window.offset - window.offset % outer, span),
-        (window.offset, span),
-    ):
-        if found := _cut_range(window, dims, start, total):
-            return found
-    return None
-
-
-def _cut_range(window: Layout, dims: tuple[int, ...], start: int, total: int) -> Cut | None:
-    shape, slices = [], []
-    offset, outer = window.offset - start, total
-    for axis, dim in enumerate(dims):
-        innermost = dim == dims[-1]
-        unit = math.gcd(outer, window.strides[dim], offset if innermost else 0)
-        (first, offset), step = divmod(offset, unit), window.strides[dim] // unit
-        last = first + (window.sizes[dim] - 1) * step
-        if last >= outer // unit:
-            return None
-        shape.append(outer // unit)
-        if window.sizes[dim] != shape[-1]:
-            slices.append((axis, first, last + 1, step))
-        outer = unit
-    if outer > 1:
-        shape.append(outer)
-        slices.append((len(dims), 0, 1, 1))
-    return Cut(start, tuple(shape), tuple(slices), dims)

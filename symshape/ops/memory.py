@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from symshape._compat import core
 from symshape._compat.core import OpOverload
 from symshape.call import Call, map_values
 from symshape.context import here
@@ -21,8 +22,8 @@ from symshape.symbolic.terms import all_of, eq, where
 from symshape.symint import to_symint, to_term
 from symshape.tensor import (
     Tracked,
+    become,
     format_order,
-    is_dynamic,
     layout_of,
     memory_key,
     storage_of,
@@ -81,8 +82,8 @@ def empty_permuted(op: OpOverload, sizes: Any, order: Sequence[int], **options: 
     return empty_strided(aten.empty_strided.default, sizes, symints, **options)
 
 
-def _place(x: Tensor, storage: Storage, layout: Layout) -> Tensor:
-    """Put ``x`` at ``layout`` in ``storage``, which grows if it must."""
+def _placed(x: Tensor, storage: Storage, layout: Layout) -> Tracked:
+    """What ``x`` will be at ``layout`` in ``storage``, which grows if it must."""
     context, needed = here(), _needed(layout)
     if not context.decide(needed * x.element_size() <= storage.nbytes, "resizing"):
         if storage.owner is not None and storage.buffer.numel() and storage.owner() is not x:
@@ -90,12 +91,14 @@ def _place(x: Tensor, storage: Storage, layout: Layout) -> Tensor:
                 "grows the memory of a plain tensor through another tensor.\nResize that one, or a clone."
             )
         storage.grow(-(-needed * x.element_size() // storage.buffer.element_size()))
-    return rebind(x, wrap(storage, layout, x.dtype))
+    return wrap(storage, layout, x.dtype)
 
 
 @intercept(aten.resize_.default)
-def resize(op: OpOverload, x: Tensor, sizes: Any, memory_format: Any = None) -> Any:
-    if _is_native(op, x, sizes):
+def resize(
+    op: OpOverload, x: Tensor, sizes: Any, memory_format: Any = None, forced: bool = False
+) -> Any:
+    if not forced and _is_native(op, x, sizes):
         return NotImplemented
     sizes, old = tuple(_terms(sizes)), layout_of(x)
     if sizes == old.sizes and memory_format is None:
@@ -103,7 +106,8 @@ def resize(op: OpOverload, x: Tensor, sizes: Any, memory_format: Any = None) -> 
     order = format_order(memory_format or torch.contiguous_format, len(sizes))
     if order is None:
         raise RuntimeError(f"{memory_format} does not suit a tensor of {len(sizes)} dimensions")
-    return _place(x, storage_of(x), Layout(sizes, dense(sizes, order).strides, old.offset))
+    layout = Layout(sizes, dense(sizes, order).strides, old.offset)
+    return rebind(x, _placed(x, storage_of(x), layout))
 
 
 @intercept(aten.resize_as_.default)
@@ -113,21 +117,42 @@ def resize_as(op: OpOverload, x: Tensor, like: Tensor, memory_format: Any = None
     if memory_format is torch.preserve_format:
         formats = (torch.contiguous_format, torch.channels_last, torch.channels_last_3d)
         memory_format = next((f for f in formats if like.is_contiguous(memory_format=f)), None)
-    return (
-        resize(aten.resize_.default, x, list(like.shape), memory_format)
-        if type(x) is Tracked or x.is_xla or is_dynamic(like)
-        else x.resize_(like.shape)
-    )
+    return resize(aten.resize_.default, x, list(like.shape), memory_format, forced=True)
 
 
-def set_to(
-    x: Tensor, source: Tensor, offset: Any, sizes: Any = None, strides: Any = None
-) -> Tensor:
-    """Make ``x`` a view of the memory of ``source``, from the absolute ``offset``."""
+def _set(x: Tensor, source: Tracked) -> Tensor:
+    """``set_`` passes no function mode, so a plain tensor has to change class here and now."""
+    if type(x) is Tracked:
+        return rebind(x, source)
+    if x.requires_grad:
+        raise here().error(
+            "calls set_ on a plain tensor that requires grad, with a layout that it cannot hold.\n"
+            "Assign to its .data instead."
+        )
+    become(x, source)
+    return x
+
+
+@intercept(aten.set_.source_Storage, aten.set_.source_Storage_storage_offset)
+def set_storage(
+    op: OpOverload, x: Tensor, memory: Any, offset: Any = 0, sizes: Any = None, strides: Any = None
+) -> Any:
+    context = here()
+    source = next((t for exposed, t in reversed(context.exposed) if exposed is memory), None)
+    if source is None:
+        if memory.device.type == "xla" or core.has_no_data(memory):
+            raise context.error(
+                "calls set_ with a storage that symshape cannot trace to a tensor.\n"
+                "Pass y.untyped_storage(), taken inside the block, or write x.set_(y.as_strided(...))."
+            )
+        if _is_native(op, x, offset, sizes, strides):
+            return NotImplemented
+        source = torch.empty(0, dtype=x.dtype, device=memory.device).set_(memory)
     storage = storage_of(source)
     sizes = (storage.nbytes // x.element_size(),) if sizes is None else tuple(_terms(sizes))
     strides = _terms(strides) or dense(sizes).strides
-    return _place(x, storage, views.as_strided(here(), dense(()), sizes, strides, _terms(offset)))
+    layout = views.as_strided(context, dense(()), sizes, strides, _terms(offset))
+    return _set(x, _placed(x, storage, layout))
 
 
 @intercept(aten.set_.source_Tensor)
@@ -139,14 +164,14 @@ def set_tensor(op: OpOverload, x: Tensor, source: Tensor) -> Any:
             f"Could not set a {x.dtype} tensor on {x.device} to {source.dtype} on {source.device}"
         )
     twin = tracked(source)
-    return rebind(x, wrap(twin._storage, layout_of(twin), x.dtype))
+    return _set(x, wrap(twin._storage, layout_of(twin), x.dtype))
 
 
 @intercept(aten.set_.default)
 def set_nothing(op: OpOverload, x: Tensor) -> Any:
     if _is_native(op, x):
         return NotImplemented
-    return rebind(x, tracked(torch.zeros(0, dtype=x.dtype, device=x.device)))
+    return _set(x, tracked(torch.zeros(0, dtype=x.dtype, device=x.device)))
 
 
 @intercept(aten.is_set_to.default)

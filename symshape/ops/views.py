@@ -66,9 +66,10 @@ def _is_native(x: Tensor, *arguments: Any) -> bool:
 
 
 def _any_symbolic(values: Any) -> bool:
-    return any(
-        type(v) in SYMBOLIC or (type(v) in (list, tuple) and _any_symbolic(v)) for v in values
-    )
+    for value in values:
+        if type(value) in SYMBOLIC or (type(value) in (list, tuple) and _any_symbolic(value)):
+            return True
+    return False
 
 
 def _derive(name: str, source: Layout, dtype: torch.dtype, args: Any, kwargs: Any) -> Any:
@@ -82,7 +83,8 @@ def _derive(name: str, source: Layout, dtype: torch.dtype, args: Any, kwargs: An
         ):
             raise RuntimeError(f"{name} is not supported for tensors of {dtype}")
         dtype = dtype.to_real() if dtype.is_complex else dtype.to_complex()
-    args = map_values(lambda value: to_term(value, context.scope), args)
+    if _any_symbolic(args):
+        args = map_values(lambda value: to_term(value, context.scope), args)
     return _ALGEBRA[name](context, source, *args, **kwargs), dtype
 
 

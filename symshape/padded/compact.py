@@ -10,6 +10,11 @@ from torch import Tensor
 from symshape import device
 
 
+def running_total(counts: Tensor) -> Tensor:
+    """``cumsum`` of a vector. XLA's own keeps booleans boolean, and cannot compile an empty one."""
+    return counts.long().cumsum(0) if len(counts) else counts.long()
+
+
 def positions(running_count: Tensor, capacity: int) -> Tensor:
     """For each ``j < capacity``, the first place where a non-decreasing count exceeds ``j``.
 
@@ -20,7 +25,7 @@ def positions(running_count: Tensor, capacity: int) -> Tensor:
         return running_count.new_zeros(capacity)
     bins = running_count.clamp(max=capacity)
     histogram = running_count.new_zeros(capacity + 1).index_add(0, bins, torch.ones_like(bins))
-    return histogram[:capacity].cumsum(0).clamp(max=len(running_count) - 1)
+    return running_total(histogram[:capacity]).clamp(max=len(running_count) - 1)
 
 
 def quotient(dividend: Tensor, divisor: Tensor | int) -> Tensor:

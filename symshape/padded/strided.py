@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -10,15 +11,19 @@ from torch import Tensor
 
 from symshape import device
 from symshape.context import here
-from symshape.layouts import access
-from symshape.layouts.access import Cut
+from symshape.layouts import access, cuts
+from symshape.layouts.cuts import Cut, inverse
 from symshape.layouts.layout import Layout, dense, dense_order, mapped, symbols_in
 from symshape.padded.compact import take_rows, unravel
 from symshape.padded.value import Padded, along, fit
 
-
-def _inverse(order: Any) -> list[int]:
-    return sorted(range(len(order)), key=order.__getitem__)
+_MOVES: dict[str, Callable[..., Tensor]] = {
+    "reshape": Tensor.reshape,
+    "permute": Tensor.permute,
+    "expand": Tensor.expand,
+    "slice": torch.ops.aten.slice.Tensor,
+    "fit": fit,
+}
 
 
 def _permuted(data: Tensor, order: Any) -> Tensor:
@@ -29,51 +34,35 @@ def _shaped(data: Tensor, shape: Any) -> Tensor:
     return data if data.shape == tuple(shape) else data.reshape(shape)
 
 
-def _cut_for(home: Layout, buffer: Tensor, view: Layout, shape: tuple[int, ...]) -> Any:
-    """The view's static window and its cut. Either may be None."""
-    context = here()
+def _window(home: Layout, buffer: Tensor, view: Layout, shape: tuple[int, ...]) -> Layout | None:
     symbols = symbols_in(home) | symbols_in(view)
-    window: Layout | None
-    if not symbols or all(context.scope.variables[name].exact for name in symbols):
-        window = mapped(view, context.scope.on_host) if symbols else view
-    else:
-        window = access.window(home, tuple(buffer.shape), view, shape, context.facts(symbols))
-    return window, window and access.cut(window, buffer.numel())
-
-
-def _region(ordered: Tensor, cut: Cut) -> Tensor:
-    count = math.prod(cut.shape)
-    if cut.start or count != ordered.numel():
-        flat = _shaped(ordered, (ordered.numel(),))
-        ordered = fit(flat[min(cut.start, len(flat)) : cut.start + count], (count,))
-    return _shaped(ordered, cut.shape)
-
-
-def _read_cut(ordered: Tensor, window: Layout, cut: Cut) -> Tensor:
-    data = _region(ordered, cut)
-    for piece in cut.slices:
-        data = torch.ops.aten.slice.Tensor(data, *piece)
-    data = _permuted(_shaped(data, [window.sizes[dim] for dim in cut.dims]), _inverse(cut.dims))
-    data = _shaped(data, [size if dim in cut.dims else 1 for dim, size in enumerate(window.sizes)])
-    return data if data.shape == window.sizes else data.expand(window.sizes)
+    if not symbols:
+        return view
+    scope = here().scope
+    if all(scope.variables[name].exact for name in symbols):
+        return mapped(view, scope.on_host)
+    return access.window(home, tuple(buffer.shape), view, shape, scope.near(symbols))
 
 
 def _write_cut(ordered: Tensor, window: Layout, cut: Cut, value: Tensor) -> Tensor:
-    """The steps of ``_read_cut``, backwards."""
+    """The moves that read a cut, backwards."""
+    length, count = ordered.numel(), math.prod(cut.shape)
+    start, is_part = min(cut.start, length), cut.start or count != length
+    flat = ordered.reshape(length) if is_part else ordered
     for dim, size in enumerate(window.sizes):
         if size > 1 and dim not in cut.dims:  # a repeated entry, whose first copy is valid
             value = value.narrow(dim, 0, 1)
     value = _shaped(value, [window.sizes[dim] for dim in sorted(cut.dims)])
     value = _permuted(value, [sorted(cut.dims).index(dim) for dim in cut.dims])
-    levels = [_region(ordered, cut)]
+    levels = [
+        _shaped(fit(flat[start : start + count], (count,)) if is_part else ordered, cut.shape)
+    ]
     for piece in cut.slices:
         levels.append(torch.ops.aten.slice.Tensor(levels[-1], *piece))
     value = _shaped(value, levels.pop().shape)
     for level, piece in zip(levels[::-1], cut.slices[::-1]):
         value = level.slice_scatter(value, *piece)
-    length = ordered.numel()
-    if cut.start or value.numel() != length:
-        flat, start = ordered.reshape(length), min(cut.start, length)
+    if is_part:
         value = value.reshape(-1)[: length - start]
         value = torch.cat([flat[:start], value, flat[start + len(value) :]])
     return _shaped(value, ordered.shape)
@@ -114,7 +103,7 @@ class _Rows:
     def read(self, ordered: Tensor) -> Tensor:
         table = ordered.reshape(ordered.numel() // self.width, self.width)
         data = take_rows(table, 0, self.rows.data.reshape(-1))
-        return _permuted(data.reshape(self.shape), _inverse(self.order))
+        return _permuted(data.reshape(self.shape), inverse(self.order))
 
     def write(self, ordered: Tensor, value: Tensor) -> Tensor:
         count = ordered.numel() // self.width
@@ -129,11 +118,13 @@ def read(home: Layout, buffer: Tensor, view: Layout) -> Tensor:
     shape = here().reserve(view.sizes, buffer.dtype)
     if 0 in shape or not buffer.numel():
         return buffer.new_zeros(shape)
-    ordered = _permuted(buffer, dense_order(home))
-    window, cut = _cut_for(home, buffer, view, shape)
-    if cut:
-        return _read_cut(ordered, window, cut)
-    return _Rows(home, buffer, view, shape).read(ordered)
+    window = _window(home, buffer, view, shape)
+    moves = window and cuts.moves(home, buffer.shape, window)
+    if moves is None:
+        return _Rows(home, buffer, view, shape).read(_permuted(buffer, dense_order(home)))
+    for name, arguments in moves:
+        buffer = _MOVES[name](buffer, *arguments)
+    return buffer
 
 
 def write(home: Layout, buffer: Tensor, view: Layout, value: Tensor) -> Tensor:
@@ -142,15 +133,15 @@ def write(home: Layout, buffer: Tensor, view: Layout, value: Tensor) -> Tensor:
         return buffer
     order, shape = dense_order(home), tuple(value.shape)
     ordered = _permuted(buffer, order)
-    window, cut = _cut_for(home, buffer, view, shape)
-    if cut:
+    window = _window(home, buffer, view, shape)
+    if window and (cut := cuts.cut(window, buffer.numel())):
         padded = Padded(value, view.sizes)
         if padded.padding() is not None:
-            value = padded.filled(_read_cut(ordered, window, cut))
+            value = padded.filled(read(home, buffer, view))
         ordered = _write_cut(ordered, window, cut, value)
     else:
         ordered = _Rows(home, buffer, view, shape).write(ordered, value)
-    return _permuted(ordered, _inverse(order))
+    return _permuted(ordered, inverse(order))
 
 
 def reshape(x: Padded, sizes: Any) -> Padded:

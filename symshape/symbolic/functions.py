@@ -97,6 +97,13 @@ class Opaque(sympy.Function):
             return sympy.sympify(cls.compute(*(int(a) if a.is_Integer else float(a) for a in args)))
         return None
 
+    def _sympystr(self, printer: Any) -> str:
+        name, args = type(self).__name__, map(printer.doprint, self.args)
+        return f"({_INFIX[name].join(args)})" if name in _INFIX else f"{name}({', '.join(args)})"
+
+
+_INFIX = {"fadd": " + ", "fsub": " - ", "fmul": "*", "fdiv": "/", "fmod": "%", "fpow": "**"}
+
 
 def _opaque(name: str, compute: Callable[..., Any], integer: bool) -> type[Opaque]:
     members = {"compute": staticmethod(compute), "is_integer": integer or None}

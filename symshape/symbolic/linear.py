@@ -56,6 +56,13 @@ class _System:
                     del self.using[other][key]
         return rows
 
+    def cost(self, variable: int) -> tuple[bool, int]:
+        """Coefficients of 1 go first, because only their elimination is exact for integers."""
+        rows = self.using[variable]
+        return any((variable, 1) not in row and (variable, -1) not in row for row in rows), len(
+            rows
+        )
+
     def eliminate(self, variable: int) -> int:
         """Project ``variable`` away. Returns the work done."""
         rows = sorted(self.take(variable), key=len)
@@ -77,7 +84,7 @@ def supremum(goal: Form, rows: Iterable[Form]) -> tuple[Any, int]:
         system.add(row)
     work = len(system.constants)
     while system.feasible and (left := [v for v in system.using if v != _GOAL]):
-        work += system.eliminate(min(left, key=lambda v: len(system.using[v])))
+        work += system.eliminate(min(left, key=system.cost))
     if not system.feasible:
         return -math.inf, work
     return system.constants.get(frozenset({(_GOAL, -1)}), math.inf), work

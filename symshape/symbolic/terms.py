@@ -42,7 +42,7 @@ class Term:
         self.weight = _weight(expr)
 
     def __repr__(self) -> str:
-        return str(self.expr)
+        return _spelled(self)
 
     def __bool__(self) -> bool:
         raise TypeError(f"{self} has no truth value until it is proved or read")
@@ -94,6 +94,12 @@ Condition: TypeAlias = "bool | Term"
 
 _interned: weakref.WeakValueDictionary[sympy.Basic, Term] = weakref.WeakValueDictionary()
 _interning = threading.Lock()
+
+
+@memoised
+def _spelled(value: Term) -> str:
+    """Cached, because each check words its message before it knows whether it will fail."""
+    return str(value.expr)
 
 
 def _kind(expr: sympy.Basic) -> type:

@@ -1,0 +1,1 @@
+"""``make bench``. Every figure is a ratio of things measured side by side in one run."""

@@ -1,0 +1,21 @@
+import torch_xla
+
+from benchmarks import overhead, workloads
+from benchmarks.measuring import print_table
+
+TARGETS = {
+    "stock / track": "at least 20",
+    "track / rewrite": "at most 3.5",
+    "capture / rewrite": "at most 1",
+    "capture / rewrite, peak memory": "at most 1.25",
+    "FakeTensor / symshape, per op": "at least 8",
+    "static step, inside / outside": "at most 1.15",
+    "ten times the ops": "at most 12",
+    "ten times the symbols": "at most 12",
+}
+
+torch_xla.device()
+ratios = workloads.run() | overhead.per_op() | overhead.static_model() | overhead.scaling()
+print_table(
+    ("ratio", "measured", "target"), [(name, ratios[name], TARGETS[name]) for name in TARGETS]
+)

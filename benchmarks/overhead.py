@@ -1,0 +1,108 @@
+"""What tracking itself costs: for one op, for a static model, and as programs grow."""
+
+import contextlib
+import statistics
+from collections.abc import Callable
+
+import torch
+import torch_xla
+from torch import nn
+from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.fx.experimental.symbolic_shapes import ShapeEnv
+from torch_xla.core.xla_model import wait_device_ops
+
+import symshape
+from benchmarks.measuring import interleaved, print_table, seconds
+
+OPS = {
+    "h * h": lambda h, w: h * h,
+    "h @ w": lambda h, w: h @ w,
+    "h[:, 1]": lambda h, w: h[:, 1],
+    "h.sum(1)": lambda h, w: h.sum(1),
+}
+REPEATS = 200
+
+
+def _seconds_an_op(op: Callable, mode: contextlib.AbstractContextManager) -> float:
+    with mode:
+        x, w = torch.randn(64, 8), torch.randn(8, 8)
+        h = x[x[:, 0] > 0]
+        op(h, w)
+        return seconds(lambda: [op(h, w).dim() for _ in range(REPEATS)]) / REPEATS
+
+
+def per_op() -> dict[str, float]:
+    rows = []
+    for name, op in OPS.items():
+        pairs = [
+            (
+                _seconds_an_op(op, FakeTensorMode(shape_env=ShapeEnv())),
+                _seconds_an_op(op, symshape.track()),
+            )
+            for _ in range(5)
+        ]
+        fake, ours = map(statistics.median, zip(*pairs))
+        rows.append((f"`{name}`", round(fake * 1e6), round(ours * 1e6), fake / ours))
+    print_table(("op", "FakeTensor, µs", "symshape, µs", "ratio"), rows)
+    return {"FakeTensor / symshape, per op": statistics.geometric_mean(row[-1] for row in rows)}
+
+
+class Residual(nn.Sequential):
+    def __init__(self, width: int) -> None:
+        super().__init__(
+            *(nn.Conv2d(width, width, 3, padding=1, bias=False), nn.BatchNorm2d(width), nn.ReLU()),
+            *(nn.Conv2d(width, width, 3, padding=1, bias=False), nn.BatchNorm2d(width)),
+        )
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        return (x + super().forward(x)).relu()
+
+
+def static_model() -> dict[str, float]:
+    model = nn.Sequential(
+        *(nn.Conv2d(3, 64, 3, padding=1), nn.BatchNorm2d(64), nn.ReLU(), nn.MaxPool2d(3, 2, 1)),
+        *(Residual(64) for _ in range(4)),
+        *(nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(64, 10)),
+    ).to("xla")
+    images, labels = torch.randn(32, 3, 32, 32).to("xla"), torch.randint(10, (32,)).to("xla")
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+
+    def step(block: Callable) -> None:
+        with block():
+            optimizer.zero_grad()
+            nn.functional.cross_entropy(model(images), labels).backward()
+            optimizer.step()
+        torch_xla.sync()
+        wait_device_ops()
+
+    time = interleaved(
+        {"outside": lambda: step(contextlib.nullcontext), "inside": lambda: step(symshape.track)},
+        15,
+    )
+    print_table(("static ResNet-style step", "ms"), [(k, round(v * 1e3)) for k, v in time.items()])
+    return {"static step, inside / outside": time["inside"] / time["outside"]}
+
+
+def _many_ops(count: int) -> None:
+    with symshape.track(padding="bound"):
+        x = torch.randn(32, 4)
+        h = x[x[:, 0] > 0]
+        for _ in range(count):
+            h = h.sin() + h
+
+
+def _many_symbols(count: int) -> None:
+    with symshape.track(padding="bound"):
+        x = torch.randn(32, 4)
+        kept = [x[x[:, 0] > at / count] for at in range(count)]
+        sum(rows.sum() for rows in kept)
+
+
+def scaling() -> dict[str, float]:
+    found = {}
+    for name, program, count in (("ops", _many_ops, 200), ("symbols", _many_symbols, 50)):
+        time = interleaved(
+            {n: lambda n=n, program=program: program(n) for n in (count, 10 * count)}, 7
+        )
+        found[f"ten times the {name}"] = time[10 * count] / time[count]
+    return found

@@ -1,0 +1,136 @@
+"""A static strided window on a buffer, as slices, reshapes, permutes and expands."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from symshape.layouts.layout import Layout, dense_order
+from symshape.symbolic.terms import memoised
+
+
+@dataclass(frozen=True)
+class Cut:
+    """A static window as reshape, slice, permute and expand.
+
+    Take addresses ``start`` to ``start + prod(shape)`` as a tensor of ``shape``, and apply
+    ``slices``, each ``(dim, start, stop, step)``. What is left is the window's dimensions
+    ``dims``, in that order; its others have size 1 or repeat.
+    """
+
+    start: int
+    shape: tuple[int, ...]
+    slices: tuple[tuple[int, int, int, int], ...]
+    dims: tuple[int, ...]
+
+
+@memoised
+def cut(window: Layout, length: int) -> Cut | None:
+    """The cut of a buffer of ``length`` elements that gives ``window``, unless strides interleave."""
+    moving = [d for d, n in enumerate(window.sizes) if n > 1 and window.strides[d]]
+    dims = tuple(sorted(moving, key=lambda d: -window.strides[d]))
+    if not dims:
+        return Cut(window.offset, (), (), ())
+    outer = window.strides[dims[0]]
+    span = window.sizes[dims[0]] * outer
+    for start, total in (
+        (0, length),
+        (window.offset - window.offset % outer, span),
+        (window.offset, span),
+    ):
+        if found := _cut_range(window, dims, start, total):
+            return found
+    return None
+
+
+Move = tuple[str, tuple[Any, ...]]  # reshape, fit, slice, permute or expand, and its arguments
+
+
+def inverse(order: Sequence[int]) -> tuple[int, ...]:
+    return tuple(sorted(range(len(order)), key=order.__getitem__))
+
+
+@memoised
+def moves(home: Layout, buffer: tuple[int, ...], window: Layout) -> tuple[Move, ...] | None:
+    """The fewest ops that take the buffer to ``window``, or None if it has no cut."""
+    length, order = math.prod(buffer), dense_order(home)
+    found = cut(window, length)
+    if found is None or order is None:
+        return None
+    route = _Route(buffer)
+    route.permute(order)
+    count = math.prod(found.shape)
+    if found.start or count != length:
+        route.reshape((length,))
+        route.slice(0, min(found.start, length), found.start + count, 1)
+        route.resize("fit", (count,))
+    route.reshape(found.shape)
+    for piece in found.slices:
+        route.slice(*piece)
+    route.reshape(tuple(window.sizes[dim] for dim in found.dims))
+    route.permute(inverse(found.dims))
+    route.reshape(tuple(n if dim in found.dims else 1 for dim, n in enumerate(window.sizes)))
+    route.resize("expand", window.sizes)
+    return tuple((name, arguments) for name, arguments, _ in route.taken)
+
+
+class _Route:
+    """Moves, less those that change nothing, and with neighbours of one kind merged."""
+
+    def __init__(self, shape: tuple[int, ...]) -> None:
+        self.shape = shape
+        self.taken: list[tuple[str, tuple[Any, ...], tuple[int, ...]]] = []  # with the shape before
+
+    def _take(self, name: str, arguments: tuple[Any, ...], shape: tuple[int, ...]) -> None:
+        self.taken.append((name, arguments, self.shape))
+        self.shape = shape
+
+    def _take_back(self, name: str) -> Any:
+        if not self.taken or self.taken[-1][0] != name:
+            return None
+        _, (argument,), self.shape = self.taken.pop()
+        return argument
+
+    def resize(self, name: str, shape: tuple[int, ...]) -> None:
+        if shape != self.shape:
+            self._take(name, (shape,), shape)
+
+    def reshape(self, shape: tuple[int, ...]) -> None:
+        self._take_back("reshape")
+        self.resize("reshape", shape)
+
+    def permute(self, order: tuple[int, ...]) -> None:
+        if order == tuple(sorted(order)):
+            return
+        if earlier := self._take_back("permute"):
+            return self.permute(tuple(earlier[dim] for dim in order))
+        self._take("permute", (order,), tuple(self.shape[dim] for dim in order))
+
+    def slice(self, dim: int, start: int, stop: int, step: int) -> None:
+        size = len(range(self.shape[dim])[start:stop:step])
+        if size != self.shape[dim]:
+            self._take(
+                "slice", (dim, start, stop, step), (*self.shape[:dim], size, *self.shape[dim + 1 :])
+            )
+
+
+def _cut_range(window: Layout, dims: tuple[int, ...], start: int, total: int) -> Cut | None:
+    shape, slices = [], []
+    offset, outer = window.offset - start, total
+    for axis, dim in enumerate(dims):
+        innermost = dim == dims[-1]
+        unit = math.gcd(outer, window.strides[dim], offset if innermost else 0)
+        (first, offset), step = divmod(offset, unit), window.strides[dim] // unit
+        last = first + (window.sizes[dim] - 1) * step
+        if last >= outer // unit:
+            return None
+        shape.append(outer // unit)
+        if window.sizes[dim] != shape[-1]:
+            slices.append((axis, first, last + 1, step))
+        outer = unit
+    if outer > 1:
+        shape.append(outer)
+        slices.append((len(dims), 0, 1, 1))
+    return Cut(start, tuple(shape), tuple(slices), dims)

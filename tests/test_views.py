@@ -1,0 +1,263 @@
+"""Views, strides, offsets and aliasing."""
+
+import pytest
+import torch
+
+import symshape
+from symshape import track
+from symshape.context import Context
+from symshape.layouts import reshape, views
+from symshape.layouts.layout import Layout, dense
+from tests.support import assert_matches_eager, xla_counts
+
+pytestmark = pytest.mark.core
+prims = torch.ops.prims
+
+
+@pytest.fixture
+def x(device):
+    return torch.arange(16.0).to(device)
+
+
+@pytest.mark.parametrize("early", [False, True])
+def test_a_stepped_slice_keeps_its_layout(x, early):
+    made_before = x[2::2]
+    with track():
+        b = made_before if early else x[2::2]
+        assert (b.stride(), b.storage_offset(), b.is_contiguous()) == ((2,), 2, False)
+        assert b.as_strided((4,), (1,)).tolist() == [2, 3, 4, 5]
+
+
+def test_as_strided_addresses_the_whole_storage(x):
+    with track():
+        assert x[2:].as_strided((2,), (1,)).tolist() == [2, 3]
+        assert x[2:5].as_strided((4,), (1,), 0).tolist() == [0, 1, 2, 3]
+
+
+def test_a_squeezed_chunk(x):
+    with track():
+        assert x[:2].chunk(2)[1].squeeze().item() == 1
+
+
+@pytest.mark.parametrize(
+    "place",
+    [
+        ((3, 3), (1, 1), 2),
+        ((2, 2), (7, 3), 1),
+        ((3, 2), (0, 5), 0),
+        ((), (), 7),
+        ((0, 2), (1, 1), 99),
+    ],
+    ids=["overlapping", "gapped", "repeating", "no dimensions", "no elements"],
+)
+def test_any_strides_and_their_gradients(device, place):
+    assert_matches_eager(
+        lambda x: x.as_strided(*place), torch.arange(16.0).requires_grad_(), device=device
+    )
+
+
+def test_symbolic_strides_and_their_gradients(setting):
+    def program(x):
+        kept = x[x > 4]
+        n = kept.shape[0] // 3
+        kept.as_strided((n,), (3,), 1).mul_(2)
+        return kept.as_strided((2, n), (n, 2), n - 2), x.as_strided((n, 2), (2, n))
+
+    assert_matches_eager(program, torch.arange(16.0).requires_grad_(), **setting)
+
+
+def test_leaving_the_storage_raises(x):
+    with track(), pytest.raises(RuntimeError, match="out of bounds"):
+        x.as_strided((4,), (5,), 1)
+    with pytest.raises(symshape.CheckError), track():
+        x[x > 12].as_strided((4,), (1,))
+
+
+def test_a_write_whose_result_depends_on_its_order_raises(x):
+    with track():
+        kept = x[x > 2]
+        for write in (
+            lambda: kept.as_strided((2, 2), (1, 1)).add_(1),
+            lambda: kept[1:].add_(kept[:-1]),
+        ):
+            with pytest.raises(RuntimeError, match="single memory location"):
+                write()
+                kept.tolist()
+
+
+@pytest.mark.xla
+@pytest.mark.parametrize(
+    "view",
+    [
+        lambda x: x[4:12].view(2, 4).t(),
+        lambda x: x.as_strided((2, 3, 2), (1, 4, 2), 3),
+        lambda x: x.view(4, 4)[1].expand(3, 4),
+        lambda x: x[2::2],
+    ],
+)
+def test_a_dense_view_does_not_gather(view):
+    import torch_xla
+
+    x = torch.arange(16.0).to("xla")
+    with track():
+        result = symshape.materialize(view(x) * 2)
+    hlo = torch_xla._XLAC._get_xla_tensors_hlo([result])
+    assert "multiply" in hlo and "gather" not in hlo
+    assert torch.equal(result.cpu(), view(torch.arange(16.0)) * 2)
+
+
+PRIMS = {
+    "as_strided": lambda v: prims.as_strided(v, (2,), (3,), 5),
+    "broadcast_in_dim": lambda v: prims.broadcast_in_dim(v, (1, 3, 4), (1, 2)),
+    "collapse_view": lambda v: prims.collapse_view(v, 0, 1),
+    "split_dim": lambda v: prims.split_dim(v, 1, 2),
+    "squeeze": lambda v: prims.squeeze(v[:1], (0,)),
+    "transpose": lambda v: prims.transpose(v, (1, 0)),
+    "view_of": prims.view_of,
+}
+
+
+@pytest.mark.parametrize("name", PRIMS)
+def test_prims_views_keep_their_offset_and_alias(device, name):
+    def program(x):
+        return PRIMS[name](x.view(4, 4)[1:]).neg_()
+
+    assert_matches_eager(program, torch.arange(16.0), device=device)
+    with track():
+        on_meta = program(torch.empty(16, device="meta"))
+    assert on_meta.storage_offset() == program(torch.arange(16.0)).storage_offset()
+
+
+def test_sizes_are_symbolic_on_the_meta_device():
+    with track():
+        column = torch.empty(4, 3, device="meta").nonzero()[:, 1]
+    assert symshape.expr(column.storage_offset()) == symshape.expr(column.shape[0])
+
+
+def _set(x):
+    y = x.new_empty(0)
+    y.set_(x.untyped_storage(), 1, (2, 2), (1, 3))
+    z = x.new_empty(0).set_(x[1:])
+    y.neg_()
+    return y, z
+
+
+def _out(x):
+    resized, given = x.new_empty(0), x.new_zeros(x.shape[::-1])
+    torch.mul(x.t(), 2, out=resized)
+    torch.add(x, 1, out=given.t())
+    return resized, given, torch.cumsum(x[x > 3], 0, out=x.new_empty(0))
+
+
+def _rebound(x):
+    early, y = x[1:], x.clone()
+    x.data = y.t()
+    y.add_(1)
+    return early, x
+
+
+def _written_bits(x):
+    x.view(torch.int16)[:, 1] = 0
+    return x.view(torch.int32), x[:, :4].view(torch.float64)
+
+
+def _complex(x):
+    z = torch.view_as_complex(x.view(-1, 2, 2))
+    z.imag.mul_(2)
+    z.conj().imag[0].add_(1)
+    return z.real, z.conj().imag, z.conj() * 2
+
+
+FORMS = {
+    "in place": lambda x: x.clone().t_().unsqueeze_(1).squeeze_(1).as_strided_((2, 2), (1, 2), 1),
+    "copy": lambda x: (torch.t_copy(x), torch.view_copy(x.t(), (-1,)), *torch.unbind_copy(x, 1)),
+    "scatter": lambda x: (
+        x.t().slice_scatter(-x.t()[:2], 0, 1, 3),
+        x[1:].select_scatter(x[1:, 0], 1, 2),
+        x.diagonal_scatter(-x.diagonal(1), 1),
+        x.as_strided_scatter(x[0, :2], (2,), (3,), 1),
+    ),
+    "resize": lambda x: x.clone().resize_(2, 3),
+    "formats": lambda x: (
+        y := x.view(1, -1, 2, 2).contiguous(memory_format=torch.channels_last),
+        y * 2,
+    ),
+    "strides of results": lambda x: (
+        x.t() * 2,
+        x.t().clone(),
+        torch.zeros_like(x.t()),
+        x.t().sort().values,
+    ),
+    "set_": _set,
+    "out=": _out,
+    "data": _rebound,
+    "bits": _written_bits,
+    "complex": _complex,
+}
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize("name", FORMS)
+def test_every_form_of_view(device, name, dynamic):
+    def program(x):
+        return FORMS[name](x[x[:, 0] != 5] if dynamic else x)
+
+    assert_matches_eager(program, torch.arange(1.0, 17).view(4, 4), device=device, padding="bound")
+
+
+def test_aliases_stay_in_step_after_the_block(x):
+    with track():
+        evens, head = x[::2], x[: (x < 3).sum()]
+    x.add_(100)
+    evens[1] = -1
+    head[0] *= 2
+    assert evens.tolist()[:3] == [200, -1, 104]
+    assert x.tolist()[:3] == head.tolist() == [200, 101, -1]
+
+
+@pytest.mark.parametrize("width", [2, 4])
+def test_a_copy_that_is_a_view_at_one_size_only(setting, width):
+    def program(x, n):
+        flat = x[:, :n].reshape(-1)
+        flat.neg_()
+        x[0] += 100
+        return flat + 0
+
+    assert_matches_eager(program, torch.arange(12.0).view(3, 4), torch.tensor(width), **setting)
+
+
+def test_a_view_that_is_legal_at_some_sizes(setting):
+    for floor in (9, 99):
+        assert_matches_eager(
+            lambda x, floor=floor: x[x[:, 0] > floor].t().view(-1),
+            torch.arange(16.0).view(4, 4),
+            **setting,
+        )
+
+
+def test_view_algebra_needs_no_tensor():
+    judge, wanted = Context(None), torch.empty(4, 6)[1:, ::2].t().unflatten(1, (3, 1))
+    layout = views.slice_(judge, views.slice_(judge, dense((4, 6)), 0, 1), 1, step=2)
+    layout = reshape.view(judge, views.t(judge, layout), (3, 3, 1))
+    assert layout == Layout(tuple(wanted.shape), wanted.stride(), wanted.storage_offset())
+
+
+@pytest.mark.xla
+def test_a_static_model_compiles_once_executes_once_and_adds_no_gather():
+    import torch_xla
+
+    model = torch.nn.Sequential(
+        *(torch.nn.Linear(8, 16), torch.nn.LayerNorm(16), torch.nn.GELU(), torch.nn.Linear(16, 4))
+    ).to("xla")
+    for step in range(3):
+        x = torch.randn(2, 5, 8).to("xla")
+        model.zero_grad()
+        with xla_counts() as counts:
+            with track():
+                loss = model(x).transpose(0, 1)[1:].square().mean()
+            assert type(loss) is torch.Tensor
+            loss.backward()
+            grads = [parameter.grad for parameter in model.parameters()]
+            assert {type(grad) for grad in grads} == {torch.Tensor}
+            assert "gather" not in torch_xla._XLAC._get_xla_tensors_hlo(grads)
+        assert counts.executions == 1 and (step == 0 or counts.compiles == 0)
