@@ -54,3 +54,8 @@ def block_diag(*tensors: Tensor) -> Any:
         bands.append(torch.constant_pad_nd(block, (before, after)))
         before = before + block.shape[1]
     return torch.cat(bands)
+
+
+@composite(*spellings("sgn"), when=is_dynamic_with_gradient)
+def sgn(input: Tensor) -> Any:
+    return NotImplemented if input.is_complex() else input.sign()

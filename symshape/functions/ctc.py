@@ -12,12 +12,17 @@ from torch import Tensor
 from symshape._compat import core
 from symshape.functions.broadcasting import require_equal
 from symshape.functions.buffers import at_capacity, capacities, cut_to, shared_size
-from symshape.functions.composite import composite, on_xla_or_dynamic, require_all
+from symshape.functions.composite import composite, require_all
 from symshape.functions.losses import MEAN, NONE, reduced
+from symshape.registry import info_of, overloads
 
 aten = torch.ops.aten
 
-_NEVER = -1e30  # the log of 0, but with gradients that stay finite
+# Only the size of its workspace depends on the lengths, which torch's own kernel keeps on the host.
+for _op in overloads(aten._ctc_loss):
+    info_of(_op).depends_on_data = False
+
+_NEVER = -1e30  # the log of 0, but one that can be subtracted from itself
 
 
 def _labels(targets: Tensor, lengths: Tensor) -> Tensor:
@@ -32,40 +37,73 @@ def _labels(targets: Tensor, lengths: Tensor) -> Tensor:
     return F.pad(targets, (0, 1))[places.clamp(0, targets.shape[0])]
 
 
-def _log_likelihoods(x: Tensor, labels: Tensor, steps: Tensor, lengths: Tensor, blank: int) -> Any:
-    """For static tensors. The states are the labels, with a blank before and after each."""
-    count, longest = labels.shape
-    labels = labels.masked_fill(torch.arange(longest, device=x.device) >= lengths[:, None], blank)
-    states = torch.stack([torch.full_like(labels, blank), labels], 2).view(count, 2 * longest)
-    states = F.pad(states, (0, 1), value=blank)
-    repeats = states == F.pad(states, (2, 0), value=blank)[:, :-2]
-    scores = x.gather(2, states.expand(len(x), *states.shape)).clamp(min=_NEVER)
-    paths = F.pad(x.new_zeros(count, 1), (0, 2 * longest), value=_NEVER)
-    for step, score in enumerate(scores.unbind()):
-        earlier = F.pad(paths, (2, 0), value=_NEVER)
-        ways = torch.stack([paths, earlier[:, 1:-1], earlier[:, :-2].masked_fill(repeats, _NEVER)])
-        paths = torch.where((step < steps)[:, None], ways.logsumexp(0) + score, paths)
-    to_go = 2 * lengths[:, None] - torch.arange(states.shape[1], device=x.device)
-    return paths.masked_fill(
-        (to_go < 0) | (to_go > 1) | (lengths > longest)[:, None], _NEVER
-    ).logsumexp(1)
+def _paths(scores: Tensor, states: Tensor, start: Tensor) -> Tensor:
+    """For each step and state, the log probability of all the ways there from ``start``."""
+    places = torch.arange(states.shape[-1], device=scores.device)
+    sources = places[:, None] - torch.arange(3, device=scores.device)
+    # A way stays, moves on, or skips the blank between two different labels.
+    barred = F.pad((states == states.roll(2, -1))[..., None], (2, 0)) | (sources < 0)
+    sources, tolls = sources.clamp(min=0), torch.where(barred, _NEVER, 0.0)
+    found = [torch.where(places == start[:, None], 0.0, _NEVER).to(scores.dtype)]
+    for score in scores.unbind():
+        found.append((found[-1][:, sources] + tolls).logsumexp(-1) + score)
+    return torch.stack(found[1:])
 
 
-def _by_recursion(
-    x: Tensor, labels: Tensor, steps: Tensor, lengths: Tensor, blank: int, zero_infinity: bool
-) -> Tensor:
-    """XLA would run torch's own kernel on the host."""
-    x = x.masked_fill((torch.arange(len(x), device=x.device)[:, None] >= steps)[..., None], _NEVER)
-    losses = -_log_likelihoods(x, labels, steps, lengths, blank)
-    # Eager's gradient is with respect to the logits behind a log_softmax, which adds this term.
-    total = x.exp().sum((0, 2))
-    impossible, losses = losses > -_NEVER / 2, losses + (total - total.detach())
-    if zero_infinity:
-        return losses.masked_fill(impossible, 0)
-    return losses * torch.ones_like(losses).masked_fill(impossible, math.inf)
+def _losses_and_gradient(
+    x: Tensor, labels: Tensor, steps: Tensor, lengths: Tensor, blank: int
+) -> tuple[Tensor, Tensor]:
+    """The states are the labels, with a blank before and after each."""
+    states = torch.stack([torch.full_like(labels, blank), labels], 2).flatten(1)
+    states, last = F.pad(states, (0, 1), value=blank), 2 * lengths[:, None]
+    places = torch.arange(states.shape[1], device=x.device)
+    states = states.masked_fill(places > last, blank)
+    # Once its input is over, a sequence waits in its last state. One more step gets all there.
+    x = F.pad(x, (0, 0, 0, 0, 0, 1))
+    over = (torch.arange(len(x), device=x.device)[:, None] >= steps)[..., None]
+    emitted = states.expand(len(x), *states.shape)
+    scores = torch.where(over, torch.where(places == last, 0.0, _NEVER), x.gather(2, emitted))
+    scores = scores.clamp(min=_NEVER)
+    forward, backward = _paths(
+        torch.cat([scores, scores.flip(0, 2)], 1),
+        torch.cat([states, states.flip(1)]),
+        torch.cat([torch.zeros_like(lengths), len(places) - 1 - 2 * lengths]),
+    ).tensor_split(2, 1)
+    likelihoods = forward[-1].gather(1, last)
+    visits = (forward + backward.flip(0, 2) - scores - likelihoods).exp()
+    # As eager's, it is with respect to the logits behind a log_softmax.
+    gradient = x.exp().scatter_add(2, emitted, -visits).masked_fill(over, 0)
+    return -likelihoods.squeeze(1), gradient[:-1]
 
 
-@composite(torch.ctc_loss, when=on_xla_or_dynamic)
+class _ByRecursion(torch.autograd.Function):
+    """For static tensors on XLA, which would run torch's own kernel on the host."""
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        x: Tensor,
+        labels: Tensor,
+        steps: Tensor,
+        lengths: Tensor,
+        blank: int,
+        zero_infinity: bool,
+    ) -> Tensor:
+        losses, gradient = _losses_and_gradient(x, labels, steps, lengths, blank)
+        impossible = losses > -_NEVER / 2
+        counted = impossible & (torch.arange(len(x), device=x.device)[:, None] < steps)
+        ctx.save_for_backward(
+            gradient.masked_fill(counted[..., None], 0 if zero_infinity else math.nan)
+        )
+        return losses.masked_fill(impossible, 0 if zero_infinity else math.inf)
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> Any:
+        return ctx.saved_tensors[0] * grad[:, None], *[None] * 5
+
+
+@composite(torch.ctc_loss)
 def ctc_loss(
     log_probs: Tensor,
     targets: Tensor,
@@ -90,7 +128,7 @@ def ctc_loss(
         at_capacity(rows, None, [count, *rows.shape[1:]]) for rows in (labels, steps, lengths)
     )
     if x.is_xla:
-        losses = _by_recursion(x, labels, steps, sizes, blank, zero_infinity)
+        losses = _ByRecursion.apply(x, labels, steps, sizes, blank, zero_infinity)
     else:
         losses = aten.ctc_loss(x, labels, steps, sizes, blank, NONE, zero_infinity)
     losses = cut_to(losses, [count])

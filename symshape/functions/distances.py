@@ -1,4 +1,4 @@
-"""Distances between rows."""
+"""Distances between rows, and their norms."""
 
 from __future__ import annotations
 
@@ -10,7 +10,8 @@ from torch import Tensor
 from symshape._compat import core
 from symshape.functions.broadcasting import broadcast_to, common_sizes
 from symshape.functions.buffers import at_capacity, cut_to, shared_size
-from symshape.functions.composite import composite, is_known, on_xla_or_dynamic
+from symshape.functions.composite import composite, is_known, on_xla_or_dynamic, spellings
+from symshape.layouts.views import wrap_dim
 
 aten = torch.ops.aten
 
@@ -72,3 +73,12 @@ def cosine_similarity(x1: Tensor, x2: Tensor, dim: int = 1, eps: float = 1e-8) -
 
     a, b = torch.broadcast_tensors(x1.to(dtype), x2.to(dtype))
     return (unit(a) * unit(b)).sum(dim)
+
+
+@composite(*spellings("renorm"))
+def renorm(input: Tensor, p: float, dim: int, maxnorm: float) -> Any:
+    if p <= 0 or maxnorm < 0 or input.dim() < 2:
+        return NotImplemented
+    others = [d for d in range(input.dim()) if d != wrap_dim(dim, input.dim())]
+    norms = torch.linalg.vector_norm(input, p, others, keepdim=True)
+    return (input * torch.where(norms > maxnorm, maxnorm / (norms + 1e-7), 1)).contiguous()

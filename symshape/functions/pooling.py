@@ -113,13 +113,17 @@ def _avg_pool(
 def _adaptive_pool(
     kind: str, rank: int, indexed: bool, input: Tensor, output_size: Any, return_indices: Any = None
 ) -> Any:
+    """Each window is a mask. That also keeps XLA from taking a maximum on the host."""
     counts = _each(output_size, rank)
-    if not _has_dynamic_length(input, rank) or [type(n) for n in counts] != [int] * rank:
+    if len(counts) != rank or input.dim() - rank not in (1, 2):
+        return NotImplemented
+    if not (_has_dynamic_length(input, rank) or (input.is_xla and kind == "max")):
         return NotImplemented
     core.check(math.prod(input.shape[-rank:]) > 0, lambda: "expected non-zero spatial sizes")
     values, indices, step = input, torch.zeros_like(input, dtype=torch.int64), 1
     for dim in range(-1, -rank - 1, -1):
-        size, count = input.shape[dim], counts[dim]
+        size = input.shape[dim]
+        count = size if counts[dim] is None else counts[dim]
         places = torch.arange(size, device=input.device) * count
         starts = torch.arange(count, device=input.device)[:, None] * size
         outside = (places + count <= starts) | (places >= starts + size)

@@ -29,10 +29,9 @@ def _zero_padded(func: Callable[..., Any], input: Tensor, *args: Any, **options:
     return map_results(lambda result: cut_to(result, input.shape), results)
 
 
-for _function in spellings("cumsum", "cummax", "cummin", "logcumsumexp", "sgn"):
+for _function in spellings("cumsum", "cummax", "cummin", "logcumsumexp"):
     composite(_function, when=is_dynamic_with_gradient)(functools.partial(_zero_padded, _function))
-for _function in (F.local_response_norm, *spellings("renorm")):
-    composite(_function)(functools.partial(_zero_padded, _function))
+composite(F.local_response_norm)(functools.partial(_zero_padded, F.local_response_norm))
 
 
 class _Cumprod(torch.autograd.Function):

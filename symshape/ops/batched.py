@@ -33,7 +33,7 @@ _POOLING = (
 _MIXED = {
     **UPSAMPLING,
     **{name.format(rank): rank for rank in (2, 3) for name in _POOLING},
-    **dict.fromkeys(("pixel_shuffle", "pixel_unshuffle", "im2col"), 3),
+    "im2col": 3,
     "col2im": 2,
 }
 # These mix all dimensions but the first.

@@ -13,7 +13,6 @@ from symshape.context import here
 from symshape.padded.broadcast import expanded
 from symshape.padded.value import Padded
 from symshape.registry import intercept, rule
-from symshape.source import called_by_optimizer
 from symshape.symbolic.terms import eq
 from symshape.tensor import Tracked, layout_of, store, unwrap
 
@@ -66,9 +65,7 @@ def copy_into_host(op: OpOverload, x: Tensor, source: Tensor, non_blocking: bool
 
 @intercept(aten._local_scalar_dense.default)
 def read_scalar(op: OpOverload, x: Tensor) -> Any:
-    if (
-        x.is_xla or here().is_recorded or not called_by_optimizer()
-    ):  # whose step counter lives on the host
+    if not here().is_bookkeeping(x):
         here().sync(".item()")
     return op(fallback.true_size(x, to_host=True) if type(x) is Tracked else device.download(x))
 

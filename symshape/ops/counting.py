@@ -15,7 +15,7 @@ from symshape.layouts.views import wrap_dim
 from symshape.ops.sorting import order
 from symshape.padded import strided
 from symshape.padded.broadcast import agree
-from symshape.padded.compact import positions, take_rows
+from symshape.padded.compact import positions, running_total, take_rows
 from symshape.padded.value import Padded, fit, replaced
 from symshape.registry import rule
 from symshape.results import Laid
@@ -39,7 +39,7 @@ def _runs(
     count = context.new_symbol(
         starts.sum(), name, "the number of distinct values", minimum(size, 1), high
     )
-    capacity, ranks = context.capacity(count), starts.long().cumsum(0)
+    capacity, ranks = context.capacity(count), running_total(starts)
     run = Padded(ranks - 1, (size,)).filled(capacity).clamp(max=capacity)
     lengths = ranks.new_zeros(capacity + 1).index_add(0, run, torch.ones_like(run))[:capacity]
     firsts = positions(ranks, capacity)
@@ -138,7 +138,7 @@ def bincount(
     high = _require_counts(x, "bincount only supports 1-d non-negative integral inputs.")
     x, size = x.like(x.data.long()), minlength
     if x.data.numel() and (high == math.inf or not context.holds(minlength > high)):
-        needed = x.filled(-1).amax() + 1
+        needed = x.filled(-1).max() + 1
         size = maximum(
             minlength,
             context.new_symbol(needed, "bincount", "one more than the largest value", 0, high + 1),
@@ -176,7 +176,9 @@ def repeat_interleave(op: OpOverload, repeats: Padded, output_size: Dim | None =
             counts.sum(), "repeat_interleave", "the sum of the repeats", 0, most
         )
     (capacity,) = context.reserve((size,), torch.int64)
-    return Padded(positions(counts.clamp(min=0).cumsum(0), capacity).to(repeats.dtype), (size,))
+    return Padded(
+        positions(running_total(counts.clamp(min=0)), capacity).to(repeats.dtype), (size,)
+    )
 
 
 @rule(aten.histc.default)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -11,9 +12,10 @@ from symshape import device
 from symshape._compat.core import OpOverload
 from symshape.context import here
 from symshape.layouts.views import wrap_dim
+from symshape.ops.reductions import highest, lowest
 from symshape.padded import indices as safe
 from symshape.padded.broadcast import agree
-from symshape.padded.value import Padded, fit, replaced
+from symshape.padded.value import Padded, along, fit, replaced
 from symshape.registry import decompose_as_torch_does, decomposition, rule
 from symshape.symbolic.terms import any_of, eq, product
 
@@ -93,9 +95,41 @@ def gather(op: OpOverload, x: Padded, dim: int, index: Padded, **options: Any) -
     return index.like(_covering(safe.with_an_entry(x, [dim]), rows, dim).gather(dim, rows))
 
 
-@rule(aten.scatter, aten.scatter_add.default, aten.scatter_reduce.two)
+_IDENTITIES = {"amax": lowest, "amin": highest, "prod": lambda _: 1}
+
+
+def _scatter_reduce(
+    x: Tensor, dim: int, index: Tensor, source: Tensor, reduce: str, include_self: bool = True
+) -> Tensor:
+    """XLA would run a mean, and anything without ``include_self``, on the host."""
+    if not include_self:
+        x = x.scatter(dim, index, _IDENTITIES.get(reduce, lambda _: 0)(x.dtype))
+    if reduce != "mean":
+        return x.scatter_reduce(dim, index, source, reduce)
+    counts = torch.full_like(x, int(include_self)).scatter_add(dim, index, torch.ones_like(source))
+    totals, counts = x.scatter_add(dim, index, source), counts.clamp(min=1)
+    return (
+        totals / counts if x.is_floating_point() else (totals.double() / counts).floor().to(x.dtype)
+    )
+
+
+@rule(
+    aten.scatter_reduce.two,
+    always=lambda x, dim, index, *_, **__: x.is_xla and x.ndim and index.ndim,
+)
+def scatter_reduce(op: OpOverload, x: Padded, *args: Any, **options: Any) -> Any:
+    return scatter(_scatter_reduce if x.data.is_xla else op, x, *args, **options)
+
+
+@rule(aten.scatter, aten.scatter_add.default)
 def scatter(
-    op: OpOverload, x: Padded, dim: int, index: Padded, source: Any, *args: Any, **options: Any
+    op: Callable[..., Tensor],
+    x: Padded,
+    dim: int,
+    index: Padded,
+    source: Any,
+    *args: Any,
+    **options: Any,
 ) -> Any:
     if not x.ndim or not index.ndim:
         return NotImplemented
@@ -113,7 +147,7 @@ def scatter(
 
 @rule(aten.index_add.default, aten.index_copy.default, aten.index_reduce.default, aten.index_fill)
 def index_write(
-    op: OpOverload, x: Padded, dim: int, index: Padded, source: Any, *args: Any, **options: Any
+    op: Any, x: Padded, dim: int, index: Padded, source: Any, *args: Any, **options: Any
 ) -> Any:
     if not x.ndim:
         return NotImplemented
@@ -127,6 +161,8 @@ def index_write(
         source = source.like(fit(source.data, replaced(x.data.shape, dim, len(index.data))))  # type: ignore[arg-type]
     rows = safe.for_writing(index, x, dim, wraps=fills)
     source = source.data if isinstance(source, Padded) else source
+    if op is aten.index_reduce.default and x.data.is_xla:
+        op, rows = _scatter_reduce, along(rows.long(), dim, x.ndim).expand(source.shape)
     return x.like(
         fit(op(safe.with_a_spare(x, dim), dim, rows, source, *args, **options), x.data.shape)
     )

@@ -226,3 +226,21 @@ def unfold_backward(grad: Tensor, sizes: Sequence[int], dim: int, window: int, s
 @decomposition(aten.narrow_copy.default)
 def narrow_copy(x: Tensor, dim: int, start: int, length: int) -> Tensor:
     return x.narrow(dim, start, length).clone(memory_format=torch.contiguous_format)
+
+
+@decomposition(aten.pixel_shuffle.default)
+def pixel_shuffle(x: Tensor, factor: int) -> Any:
+    if x.ndim < 3 or factor <= 0:
+        return NotImplemented
+    *batch, channels, height, width = x.shape
+    x = x.unflatten(-3, (channels // factor**2, factor, factor)).movedim((-4, -3), (-3, -1))
+    return x.reshape(*batch, channels // factor**2, height * factor, width * factor)
+
+
+@decomposition(aten.pixel_unshuffle.default)
+def pixel_unshuffle(x: Tensor, factor: int) -> Any:
+    if x.ndim < 3 or factor <= 0:
+        return NotImplemented
+    x = x.unflatten(-2, (x.shape[-2] // factor, factor))
+    x = x.unflatten(-1, (x.shape[-1] // factor, factor))
+    return x.movedim((-3, -1), (-4, -3)).flatten(-5, -3)

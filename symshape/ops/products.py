@@ -45,10 +45,15 @@ def contract(op: OpOverload, *operands: Padded, **scales: Any) -> Padded:
         x.data if x.sizes == sizes[-1:] and not x.dynamic() else expanded(x, sizes).data
         for x in addend
     ]
-    return Padded(op(*plain, a.filled(0, -1), b.filled(0, across), **scales), sizes)
+    factors = a.filled(0, -1), b.filled(0, across)
+    if a.data.is_xla and addend and (scales or op is aten.addmv.default):  # or it runs on the host
+        return Padded(_scaled_sum(plain[0], torch.matmul(*factors), **scales), sizes)
+    if op is aten.vdot.default and not a.dtype.is_complex:
+        op = aten.dot.default
+    return Padded(op(*plain, *factors, **scales), sizes)
 
 
-def _scaled_sum(addend: Tensor, result: Tensor, beta: Any, alpha: Any) -> Any:
+def _scaled_sum(addend: Tensor, result: Tensor, beta: Any = 1, alpha: Any = 1) -> Any:
     if result.dtype == torch.bool:
         return NotImplemented
     return result * alpha if beta == 0 else addend.expand_as(result) * beta + result * alpha

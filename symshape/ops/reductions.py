@@ -73,7 +73,15 @@ def reduce(op: OpOverload, x: Padded, *args: Any, **options: Any) -> Any:
     if dim is None and op in (aten.argmax.default, aten.argmin.default):
         flat = strided.reshape(x, (product(x.sizes),))  # the index counts no padding
         return Padded(op(flat.filled(identity(x.dtype))).reshape(sizes))
-    result = op(x.filled(identity(x.dtype), dims), *args, **options)
+    data = x.filled(identity(x.dtype), dims)
+    if dim == []:  # XLA would take that for no dimensions
+        args = (dims, *args[1:])
+    elif not args and op in (aten.amax.default, aten.amin.default):
+        args = (dims,)
+    if op is aten.nansum.default and data.is_xla:
+        op, data = aten.sum.dim_IntList, data.masked_fill(data != data, 0)
+        args = (dims, keepdim)
+    result = op(data, *args, **options)
     return map_values(lambda data: Padded(data, sizes), result)
 
 
@@ -179,25 +187,6 @@ def aminmax(x: Tensor, dim: int | None = None, keepdim: bool = False) -> tuple[T
 @decomposition(aten.trace.default)
 def trace(x: Tensor) -> Any:
     return x.diagonal().sum() if x.ndim == 2 else NotImplemented
-
-
-def _is_narrow_on_xla(x: Tensor, *args: Any, **options: Any) -> bool:
-    return x.is_xla and not (x.is_floating_point() or x.is_complex() or x.dtype == torch.int64)
-
-
-@rule(aten.cumsum.default, aten.cumprod.default, always=_is_narrow_on_xla)
-def accumulate(op: OpOverload, x: Padded, dim: int, dtype: Any = None) -> Padded:
-    """XLA's own would accumulate booleans as booleans."""
-    inexact = x.dtype.is_floating_point or x.dtype.is_complex
-    return scan(
-        op, x.like(x.data.to(dtype or (x.dtype if inexact else torch.int64))), dim, dtype=dtype
-    )
-
-
-@rule(aten.logcumsumexp.default, aten.cummax.default, aten.cummin.default)
-def scan(op: OpOverload, x: Padded, dim: int, **options: Any) -> Any:
-    """No valid entry depends on a later one, but a parallel scan might still let NaN in."""
-    return map_values(x.like, op(x.filled(0, wrap_dim(dim, x.ndim)), dim, **options))
 
 
 @rule(aten._softmax.default, aten._log_softmax.default, aten._safe_softmax.default)

@@ -11,6 +11,7 @@ from torch import Tensor
 from symshape._compat.core import OpOverload
 from symshape.context import here
 from symshape.layouts.views import wrap_dim
+from symshape.ops.on_xla import is_on_xla
 from symshape.ops.reductions import highest, lowest, require_entries
 from symshape.padded import strided
 from symshape.padded.broadcast import agree
@@ -112,7 +113,7 @@ def median(op: OpOverload, x: Padded) -> Tensor:
     return _median(op, flat.like(flat.filled(of_nothing)), 0, False)[0].data
 
 
-@rule(aten.searchsorted.Tensor)
+@rule(aten.searchsorted.Tensor, always=is_on_xla)
 def searchsorted(
     op: OpOverload,
     keys: Padded,

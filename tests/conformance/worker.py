@@ -1,6 +1,7 @@
 """Compares ops with eager, in a process that may die. Prints one line of JSON for each op."""
 
 import contextlib
+import faulthandler
 import json
 import sys
 import traceback
@@ -12,6 +13,8 @@ from torch.utils._pytree import tree_leaves, tree_map
 import symshape
 from tests.conformance import samples
 from tests.conformance.runner import MARK, Outcome, Setting
+
+_SECONDS_FOR_AN_OP = 300
 
 
 def _xla_reads():
@@ -138,6 +141,7 @@ def main():
     names = names or list(samples.OPS)
     print(MARK, json.dumps(names), flush=True)
     for name in names:
+        faulthandler.dump_traceback_later(_SECONDS_FOR_AN_OP, exit=True)
         print(MARK, json.dumps(vars(check(name, setting))), flush=True)
 
 
