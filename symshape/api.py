@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import sympy
 import torch
@@ -41,10 +41,12 @@ def layout(tensor: Tensor) -> Layout:
 
 
 def _resolve(value: Any, kinds: tuple[type, ...], what: str) -> tuple[Any, Any]:
+    if is_ours(value) and isinstance(value, kinds):
+        return cast(Any, value).node.resolve()
     if not isinstance(value, kinds):
         names = " or ".join(kind.__name__ for kind in kinds[:2])
         raise TypeError(f"{what}() takes a {names}, not {type(value).__name__}")
-    return value.node.resolve() if is_ours(value) else (context_for(None), value)
+    return context_for(None), value
 
 
 def expr(n: int | torch.SymInt) -> sympy.Expr:

@@ -155,7 +155,7 @@ class Context:
         scope.learn(type(low) is Term and symbol >= low)
         scope.learn(type(high) is Term and symbol <= high)
         self.recorder.step(scope.step)
-        self.recorder.symbol(*symbol.symbols, variable)
+        self.recorder.symbol(repr(symbol), variable)
         return symbol
 
     def make_room(self, variable: Variable) -> None:

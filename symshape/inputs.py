@@ -111,5 +111,5 @@ class _Pad(torch.autograd.Function):
             return result
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> Any:  # type: ignore[override]
+    def backward(ctx: Any, grad: Tensor) -> Any:
         return grad.new_empty(ctx.sizes, device=ctx.device).copy_(grad), None, None, None

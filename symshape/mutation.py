@@ -28,7 +28,7 @@ class Rebind(Exception):
     It cannot change class while C++ is using it, so the function mode catches this and does that.
     """
 
-    def __init__(self, changes: list[tuple[Tensor, Tensor]], returned: Any) -> None:
+    def __init__(self, changes: list[tuple[Tensor, Tracked]], returned: Any) -> None:
         super().__init__("a plain tensor cannot take this layout in place")
         self.changes, self.returned = changes, returned
 

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-
 import torch
 from torch import Tensor
 
@@ -46,19 +44,13 @@ def _collide_statically(target: Layout, source: Layout | None) -> bool:
         return bool(_collide(target, source, device.CPU))
 
 
-def _at_capacity(tensor: Tensor) -> Callable[[Layout], Layout | None]:
+def _at_capacity(tensor: Tensor, view: Layout) -> Layout | None:
     """A view's static window on the padded buffer: what is apart there is apart at every size."""
-    context = here()
-
-    def window(view: Layout) -> Layout | None:
-        if type(tensor) is not Tracked:
-            return None if symbols_in(view) else view
-        home = context.scope.layout_from(tensor._storage.scope, tensor._storage.home)
-        facts = context.facts(symbols_in(home) | symbols_in(view))
-        buffer, shape = context.capacities(home.sizes), context.capacities(view.sizes)
-        return access.window(home, buffer, view, shape, facts)
-
-    return window
+    if type(tensor) is not Tracked:
+        return None if symbols_in(view) else view
+    context, (home, buffer) = here(), tensor._storage.current()
+    facts = context.facts(symbols_in(home) | symbols_in(view))
+    return access.window(home, tuple(buffer.shape), view, context.capacities(view.sizes), facts)
 
 
 def _refuse(tensor: Tensor, target: Layout, source: Layout | None, message: str) -> None:
@@ -68,8 +60,8 @@ def _refuse(tensor: Tensor, target: Layout, source: Layout | None, message: str)
         if _collide_statically(target, source):
             raise RuntimeError(message)
         return
-    first, *second = windows = list(map(_at_capacity(tensor), layouts))
-    if None in windows or _collide_statically(first, *second or [None]):
+    first, second = _at_capacity(tensor, target), source and _at_capacity(tensor, source)
+    if not first or (source and not second) or _collide_statically(first, second):
         collides = _collide(target, source, tensor.device)
         if source is not None:  # entry for entry on itself is fine
             same = _same_place(target, source)

@@ -68,7 +68,7 @@ def _inspect(op: OpOverload) -> OpInfo:
         torch.Tag.pointwise in tags,
         core.is_composite(op),
         bool(tags & {torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output}),
-        functional=twin and info_of(twin),
+        functional=info_of(twin) if twin else None,
     )
 
 

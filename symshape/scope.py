@@ -82,7 +82,7 @@ class Scope(Knowledge):
                 self._computed.pop(name, None)
                 self.forget(name)
             self.variables[name], self._names[variable] = variable, name
-        lease = variable.lease and variable.lease()
+        lease = variable.lease() if variable.lease else None
         if lease is None:
             lease = Lease()
             variable.lease = weakref.ref(lease)

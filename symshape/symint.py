@@ -235,7 +235,7 @@ _METHODS: dict[str, tuple[Callable[..., Any], ...]] = {
     **{name: (getattr(operator, name),) for name in ("lt", "le", "gt", "ge")},
     "eq": (terms.eq,),
     "ne": (terms.ne,),
-    "is_integer": (lambda x: terms.eq(opaque("fmod", x, 1.0), 0.0),),
+    "is_integer": (lambda x: terms.eq(opaque("fmod", x, 1.0), 0),),
     **dict.fromkeys(("and_", "sym_and"), (terms.all_of,)),
     **dict.fromkeys(("or_", "sym_or"), (terms.any_of,)),
     "sym_not": (terms.negate,),

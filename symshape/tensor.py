@@ -75,7 +75,7 @@ class Tracked(Reentrant):
     def dim(self) -> int:
         return len(self._layout.sizes)
 
-    ndim = property(dim)  # type: ignore[assignment]
+    ndim = property(dim)
 
     def numel(self) -> int:
         return to_symint(self._layout.numel, self._scope)

@@ -193,7 +193,7 @@ def overload_for(op: OpOverload, args: Any, kwargs: Any) -> OpOverload | None:
 
 def mark_parameter(tensor: torch.Tensor) -> None:
     """Make a tensor of any class pass for a ``Parameter``."""
-    tensor._is_param = True  # type: ignore[attr-defined]
+    tensor._is_param = True
 
 
 def has_no_data(storage: torch.UntypedStorage) -> bool:

@@ -51,7 +51,7 @@ class Boundary(torch.autograd.Function):
         return make_copy()
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> Any:  # type: ignore[override]
+    def backward(ctx: Any, grad: Tensor) -> Any:
         return grad.new_empty(ctx.sizes, device=ctx.device).copy_(grad), None
 
 

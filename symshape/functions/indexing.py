@@ -19,6 +19,7 @@ from symshape.tensor import Tracked, is_dynamic
 
 aten = torch.ops.aten
 
+_NUMBERS: tuple[type, ...] = (int, float, complex, np.number, np.bool_, *SYMBOLIC)
 _MASKS = (torch.bool, torch.uint8)
 
 
@@ -133,7 +134,7 @@ def setitem(func: Callable[..., Any], x: Tensor, index: Any, value: Any) -> Any:
         return NotImplemented
     view, indices = _apply_views(x, items)
     if not isinstance(value, Tensor):
-        if not isinstance(value, (int, float, complex, np.number, np.bool_, *SYMBOLIC)):
+        if not isinstance(value, _NUMBERS):
             raise TypeError(f"can't assign a {type(value).__name__} to a {x.type()}")
         value = torch.full((), value, dtype=x.dtype, device=x.device)
     sizes = view.shape

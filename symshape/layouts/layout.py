@@ -132,7 +132,7 @@ def assuming_sizes(facts: Facts, sizes: Sequence[Dim], at_least: int) -> Facts:
     """``facts``, and that each dynamic size that can be ``at_least`` so large is."""
     for size in sizes:
         if isinstance(size, Term) and prover.decide(large := size >= at_least, facts) is None:
-            facts = facts | {large}  # type: ignore[arg-type]
+            facts = facts | {large}
     return facts
 
 

@@ -97,7 +97,8 @@ class _Rows:
             true = [context.scalar(length, buffer.device) for length in (*lengths, last // width)]
             *padded, padded_last = access.block_lengths(home, tuple(buffer.shape))
             units = dense((*padded, padded_last // width)).strides
-            rows = sum(at * unit for at, unit in zip(unravel(rows, true), units))
+            *outer_places, rows = unravel(rows, true)
+            rows = sum((at * unit for at, unit in zip(outer_places, units)), rows)
         self.rows = Padded(rows, sizes)
 
     def read(self, ordered: Tensor) -> Tensor:
@@ -119,7 +120,7 @@ def read(home: Layout, buffer: Tensor, view: Layout) -> Tensor:
     if 0 in shape or not buffer.numel():
         return buffer.new_zeros(shape)
     window = _window(home, buffer, view, shape)
-    moves = window and cuts.moves(home, buffer.shape, window)
+    moves = cuts.moves(home, buffer.shape, window) if window else None
     if moves is None:
         return _Rows(home, buffer, view, shape).read(_permuted(buffer, dense_order(home)))
     for name, arguments in moves:
@@ -131,7 +132,7 @@ def write(home: Layout, buffer: Tensor, view: Layout, value: Tensor) -> Tensor:
     """A new buffer, in which the valid entries of ``view`` are those of the padded ``value``."""
     if not value.numel() or not buffer.numel():
         return buffer
-    order, shape = dense_order(home), tuple(value.shape)
+    order, shape = dense_order(home) or (), tuple(value.shape)
     ordered = _permuted(buffer, order)
     window = _window(home, buffer, view, shape)
     if window and (cut := cuts.cut(window, buffer.numel())):

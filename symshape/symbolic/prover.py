@@ -24,7 +24,7 @@ from symshape.symbolic.intervals import ANYTHING, Interval, interval
 from symshape.symbolic.linear import ONE, Form, combine
 from symshape.symbolic.terms import Condition, Dim, Term, memoised
 
-Facts = frozenset[Term]
+Facts = frozenset[Any]  # of boolean terms
 
 _EFFORT = 6000  # rows made for one question
 
@@ -163,7 +163,7 @@ class _Problem:
                 )
             else:
                 sign, margin = _ORDERINGS[name]
-                into.rows.append(_at_least(*(a, b)[::sign], margin))
+                into.rows.append(_at_least(a, b, margin) if sign > 0 else _at_least(b, a, margin))
         return into
 
     def supremum(self, goal: Dim, given: Condition = True) -> Any:

@@ -166,7 +166,7 @@ def mul(a: Dim, b: Dim) -> Dim:
 
 
 def product(factors: Iterable[Dim]) -> Dim:
-    return math.prod(factors)  # type: ignore[arg-type]
+    return math.prod(factors)
 
 
 def total(summands: Iterable[Dim]) -> Dim:
