@@ -34,6 +34,10 @@ def _floor_divide(a: Any, b: Any) -> Tensor:
     return ((a - a % b).double() / b).round().long()
 
 
+def _rounding(function: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tensor]:
+    return lambda x: function(x).long()
+
+
 def _power(base: Any, exponent: Any) -> Tensor:
     if isinstance(exponent, Tensor):
         return (base ** exponent.double()).round().long()
@@ -45,10 +49,7 @@ _HANDLERS: Handlers = {
     **dict.fromkeys(("Max", "fmax"), _either_side(torch.maximum)),
     **dict.fromkeys(("Min", "fmin"), _either_side(torch.minimum)),
     **dict.fromkeys(("Pow", "ipow"), _power),
-    **{
-        name: lambda x, op=getattr(torch, name): op(x).long()
-        for name in ("floor", "ceil", "trunc", "round")
-    },
+    **{name: _rounding(getattr(torch, name)) for name in ("floor", "ceil", "trunc", "round")},
     "FloorDiv": _dividing(_floor_divide),
     "Remainder": _dividing(_either_side(torch.remainder)),
     "Where": torch.where,

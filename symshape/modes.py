@@ -69,7 +69,7 @@ class FunctionMode(TorchFunctionMode):
             return func(*args, **kwargs)
         try:
             with core.no_subclass_functions():
-                if handler := FUNCTIONS.get(func):
+                for handler in FUNCTIONS.get(func, ()):
                     result = self._handle(handler, func, args, kwargs)
                     if result is not NotImplemented:
                         return result

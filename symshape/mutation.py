@@ -42,10 +42,14 @@ def rebind(target: Tensor, source: Tracked) -> Tensor:
 
 
 def check_targets(call: Call) -> None:
+    # The backward of a fill writes zeros through the same view.
+    uniform = (
+        call.info.name in _UNIFORM or type(core.current_autograd_node()).__name__ == "CopySlices"
+    )
     for target in call.targets():
         sources = [tensor for tensor in call.tensors if tensor is not target]
         if type(target) is Tracked or call.tracked:
-            overlap.check_write(target, sources, call.info.name in _UNIFORM)
+            overlap.check_write(target, sources, uniform)
 
 
 def run_static(call: Call) -> Any:

@@ -17,10 +17,10 @@ from symshape.tensor import Tracked, layout_of, memory_key
 
 @dataclass(frozen=True)
 class Values:
-    """What an integer or boolean result is known to hold. Numbers in it are ints or SymInts."""
+    """What an integer or boolean result is known to hold."""
 
     range: Interval = ANYTHING
-    total: Any = None  # the sum of its entries, which are not negative
+    total: Any = None  # a `Held` term for the sum of its entries, which are not negative
     count_of: Any = None  # the selection whose true entries this scalar counts
     negation_of: Any = None  # the selection that this mask is the complement of
 

@@ -44,7 +44,7 @@ class OpInfo:
 _infos: dict[OpOverload, OpInfo] = {}
 
 # Python-level functions, taken before autograd and before torch asks for plain sizes.
-FUNCTIONS: dict[Any, Handler] = {}
+FUNCTIONS: dict[Any, tuple[Handler, ...]] = {}
 
 
 def info_of(op: OpOverload) -> OpInfo:
@@ -161,12 +161,14 @@ def annotation(*ops: Any) -> Callable[[F], F]:
 
 
 def function(*functions: Any) -> Callable[[F], F]:
-    """``f(func, *args, **kwargs)`` in place of a Python-level function. It may decline."""
+    """``f(func, *args, **kwargs)`` in place of a Python-level function.
+
+    It may decline, and then a handler that was registered earlier has its turn.
+    """
 
     def register(handler: F) -> F:
         for func in functions:
-            assert func not in FUNCTIONS, f"{func} has a handler already"
-            FUNCTIONS[func] = handler
+            FUNCTIONS[func] = (handler, *FUNCTIONS.get(func, ()))
         return handler
 
     return register

@@ -12,7 +12,7 @@ from symshape.context import here
 from symshape.padded import compact
 from symshape.padded.value import Padded, fit
 from symshape.symbolic.terms import Dim, eq, product
-from symshape.symint import to_symint, to_term
+from symshape.symint import hold, to_term
 from symshape.tensor import layout_of, unwrap
 
 
@@ -20,8 +20,8 @@ class Count:
     """How many entries of a mask are true. It gets a symbol when something needs one."""
 
     def __init__(self, entries: Dim, both: list[Any] | None = None, side: int = 0) -> None:
-        self.entries = to_symint(entries, here().scope)
-        self.both = both or [None, None]  # SymInts for a mask and for its negation
+        self.entries = hold(entries, here().scope)
+        self.both = both or [None, None]  # the counts of a mask and for its negation
         self.side = side
         self.computed: dict[tuple[int, ...], dict[Any, Tensor]] = {}  # by the buffer's shape
 
@@ -41,7 +41,7 @@ class Count:
             count = context.new_symbol(
                 value, op, "the number of true entries in the mask", 0, entries
             )
-            self.both[self.side] = to_symint(count, scope)
+            self.both[self.side] = hold(count, scope)
             if (rest := self.both[1 - self.side]) is not None:
                 scope.learn(eq(count + to_term(rest, scope), entries))
         return count

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import operator
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -255,10 +256,14 @@ def _method(name: str, meanings: tuple[Callable[..., Any], ...]) -> Callable[...
     return method
 
 
+def _on_host(node: Node, function: Callable[[float], float]) -> Node:
+    return Node(function(node.guard_float("", 0)))
+
+
 for _name, _meanings in _METHODS.items():
     setattr(Node, _name, _method(_name, _meanings))
 for _name in ("sin", "cos", "tan", "sinh", "cosh", "tanh", "asin", "acos", "atan"):
-    setattr(Node, f"sym_{_name}", lambda x, f=getattr(math, _name): Node(f(x.guard_float("", 0))))
+    setattr(Node, f"sym_{_name}", functools.partialmethod(_on_host, getattr(math, _name)))
 
 
 def to_symint(value: Any, scope: Scope | None, general: bool = False) -> Any:
@@ -268,6 +273,21 @@ def to_symint(value: Any, scope: Scope | None, general: bool = False) -> Any:
     return _WRAPPERS[value.kind](Node(value, scope, general))
 
 
+class Held(NamedTuple):
+    """A term whose names stay taken, for a scope's own notes.
+
+    A ``SymInt`` there would refer back to the scope. Its tensors would then live until the next
+    garbage collection, and so be outputs of some steps' graphs and not of others'.
+    """
+
+    value: Any
+    leases: list[Any]
+
+
+def hold(value: Any, scope: Scope) -> Held:
+    return Held(value, scope.leases(terms.symbols_of([value])))
+
+
 def is_ours(value: Any) -> bool:
     return isinstance(value, SYMBOLIC) and isinstance(value.node, Node)
 
@@ -275,6 +295,6 @@ def is_ours(value: Any) -> bool:
 def to_term(value: Any, scope: Scope) -> Any:
     """The term in ``scope`` for one of torch's symbolic numbers. Anything else stays as it is."""
     if not isinstance(value, SYMBOLIC):
-        return value
+        return value.value if type(value) is Held else value
     node = value.node
     return scope.term_from(node.scope, node.value) if isinstance(node, Node) else int(value)

@@ -148,6 +148,19 @@ def test_a_trace_keeps_no_tensor_alive():
         gc.enable()
 
 
+def test_no_tensor_waits_for_the_garbage_collector(device):
+    """On XLA one that did would be an output of some steps' graphs, and so cause a compile."""
+    x, mask, counts = X.to(device), (X[:, 0] > 0).to(device), torch.tensor([1, 2]).to(device)
+    gc.disable()
+    try:
+        with track(padding="bound", scalars=True) as trace:
+            x[mask].sum() + x[~mask].sum() + x.split(counts.tolist())[0].sum()
+            scope = weakref.ref(symshape.context.here().scope)
+        assert trace.symbols and scope() is None
+    finally:
+        gc.enable()
+
+
 @pytest.mark.parametrize("shape", ["a block a step", "one block", "one block, no optimizer"])
 def test_a_long_run_stays_flat(shape):
     weight = torch.nn.Parameter(torch.randn(4, 4))

@@ -16,7 +16,7 @@ from symshape.functions.autograd import Boundary
 from symshape.registry import function
 from symshape.symbolic import terms
 from symshape.symbolic.terms import Dim, eq
-from symshape.symint import to_symint, to_term
+from symshape.symint import hold, to_symint, to_term
 from symshape.tensor import (
     Carrier,
     Reentrant,
@@ -96,7 +96,7 @@ def as_symints(x: Tensor, cause: str) -> list[Any]:
     with untracked():
         found = notes.recall(x, "symints")
         if found is not None and not context.is_at_hand(x):
-            return found
+            return [to_symint(held.value, scope) for held in found]
         values = notes.values_of(x)
         data = unwrap(x).data.reshape(-1).to(torch.int64, copy=True)
         entries: list[Dim]
@@ -111,9 +111,8 @@ def as_symints(x: Tensor, cause: str) -> list[Any]:
             ]
             if values.total is not None:
                 scope.learn(eq(terms.total(entries), to_term(values.total, scope)))
-        found = [to_symint(entry, scope) for entry in entries]
-        notes.remember(x, "symints", found)
-        return found
+        notes.remember(x, "symints", [hold(entry, scope) for entry in entries])
+        return [to_symint(entry, scope) for entry in entries]
 
 
 def _only_entry(x: Tensor, cause: str) -> Tensor:
@@ -135,11 +134,11 @@ def tolist(func: Func, x: Tensor) -> Any:
         return _converted(func, x)
     sizes = [here().read(size, "iteration") for size in layout_of(x).sizes]
     flat = iter(as_symints(plain_copy(x, "iteration") if is_dynamic(x) else x, "tolist"))
+    return _nested(flat, sizes)
 
-    def nested(sizes: list[int]) -> Any:
-        return [nested(sizes[1:]) for _ in range(sizes[0])] if sizes else next(flat)
 
-    return nested(sizes)
+def _nested(entries: Iterator[Any], sizes: list[int]) -> Any:
+    return [_nested(entries, sizes[1:]) for _ in range(sizes[0])] if sizes else next(entries)
 
 
 _CONVERSIONS = {

@@ -51,3 +51,31 @@ def from_numbers(
     if len(args) != 1 or not _has_symbolic(args[0]):
         return NotImplemented
     return tensor_of(args[0], **options).requires_grad_(requires_grad)
+
+
+_NUMBER_OR_TENSOR = (
+    "pow",
+    "pow_",
+    "__pow__",
+    "__rpow__",
+    "__ipow__",
+    "clamp",
+    "clamp_min",
+    "clamp_max",
+)
+
+
+@function(
+    *(getattr(o, name) for name in _NUMBER_OR_TENSOR for o in (torch, Tensor) if hasattr(o, name))
+)
+def with_tensors(func: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """The backward of these would read a symbolic number, but takes a tensor as it is."""
+    values = (*args, *kwargs.values())
+    x = next((value for value in values if isinstance(value, Tensor) and value.requires_grad), None)
+    if x is None or not any(isinstance(value, SYMBOLIC) for value in values):
+        return NotImplemented
+
+    def tensor(value: Any) -> Any:
+        return x.new_full((), value) if isinstance(value, (int, float, *SYMBOLIC)) else value
+
+    return func(*map(tensor, args), **{name: tensor(value) for name, value in kwargs.items()})

@@ -16,7 +16,7 @@ from symshape.functions.indexing import number
 from symshape.layouts import reshape, views
 from symshape.layouts.layout import dense
 from symshape.modes import watched
-from symshape.registry import FUNCTIONS, function
+from symshape.registry import function
 from symshape.symbolic.terms import all_of, any_of, eq, product, where
 from symshape.symint import SYMBOLIC, to_symint, to_term
 from symshape.tensor import Tracked, contiguity, is_dynamic, is_forgotten_view, layout_of
@@ -163,32 +163,22 @@ def tensor_split(func: Func, input: Tensor, *args: Any, dim: int = 0, **kwargs: 
     return tuple(aten.slice.Tensor(input, dim, *ends) for ends in zip((None, *cuts), (*cuts, None)))
 
 
-def _with_true_layout(handler: Func | None) -> Func:
-    """For a view that XLA made before the block, hand the function a tracked alias instead."""
-
-    def call(func: Func, *args: Any, **kwargs: Any) -> Any:
-        x = args[0] if args else None
-        if isinstance(x, Tensor) and is_forgotten_view(x):
-            alias = aten.alias.default(x)
-            result = watched(
-                getattr(Tracked, func.__name__, func) if func in _GETTERS else func,
-                alias,
-                *args[1:],
-                **kwargs,
-            )
-            return x if result is alias else result
-        return handler(func, *args, **kwargs) if handler else NotImplemented
-
-    return call
-
-
 _GETTERS = (Tensor.stride, Tensor.storage_offset, Tensor.is_contiguous)
 _STRIDE_SENSITIVE = (
     *("reshape", "reshape_as", "flatten", "ravel", "contiguous", "to"),
     *("as_strided", "as_strided_copy", "as_strided_scatter"),
 )
-for _func in (
-    *_GETTERS,
-    *(getattr(o, n) for n in _STRIDE_SENSITIVE for o in (torch, Tensor) if hasattr(o, n)),
-):
-    FUNCTIONS[_func] = _with_true_layout(FUNCTIONS.get(_func))
+
+
+@function(
+    *_GETTERS, *(getattr(o, n) for n in _STRIDE_SENSITIVE for o in (torch, Tensor) if hasattr(o, n))
+)
+def with_true_layout(func: Func, *args: Any, **kwargs: Any) -> Any:
+    """For a view that XLA made before the block, hand the function a tracked alias instead."""
+    if not (args and isinstance(args[0], Tensor) and is_forgotten_view(args[0])):
+        return NotImplemented
+    alias = aten.alias.default(args[0])
+    result = watched(
+        getattr(Tracked, func.__name__) if func in _GETTERS else func, alias, *args[1:], **kwargs
+    )
+    return args[0] if result is alias else result

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import operator
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -117,7 +118,7 @@ class Program:
         self.had_grad = [(finder(leaf), grad is not None) for leaf, grad in noted.grads.values()]
         for leaf, grad in noted.grads.values():
             if grad is not None:
-                finders[id(grad)] = lambda given, leaf=finder(leaf): leaf(given).grad  # type: ignore[misc]
+                finders[id(grad)] = functools.partial(_grad_of, finder(leaf))
         cotangents = {ref for ref, _ in self.cotangents.values()}
         outside = {ref: value for ref, value in tape.outside.items() if ref not in cotangents}
         for value in outside.values():
@@ -184,6 +185,10 @@ class Program:
             target(arguments).copy_(values[ref])
         for leaf, ref in self.new_grads:
             leaf(arguments).grad = ref and values[ref]
+
+
+def _grad_of(leaf: Source, arguments: Sequence[Tensor]) -> Tensor:
+    return leaf(arguments).grad
 
 
 def _stand_in(argument: Tensor) -> Tensor:
