@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import importlib
 import dataclasses
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -50,6 +51,8 @@ def assert_matches_eager(
     If eager raises, tracking must too: the same kind of error, or one of symshape's.
     """
     __tracebackhide__ = True
+    if torch.device(device).type == "xla":
+        importlib.import_module("torch_xla")
     torch.empty(0, device=device)  # autograd serves only the devices that were up at its first use
     block = track(padding=padding, scalars=scalars)
     try:
