@@ -17,8 +17,8 @@ from symshape.context import context_for
 from symshape.functions.host import plain_copy
 from symshape.inputs import dynamic
 from symshape.layouts.layout import Layout, mapped
-from symshape.modes import resumed
 from symshape.padded.value import Padded
+from symshape.resuming import resumed
 from symshape.symbolic.terms import Term, to_sympy
 from symshape.symint import SYMBOLIC, is_ours
 from symshape.tensor import Reentrant, layout_of

@@ -2,30 +2,36 @@
 
 from __future__ import annotations
 
-import contextlib
-from collections.abc import Callable, Iterator
+import functools
+from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from symshape import native
 from symshape._compat import core, xla
-from symshape.call import map_values
-from symshape.context import Context, active, local, untracked, using
+from symshape.context import Context, active, local
 from symshape.dispatch import dispatch
 from symshape.mutation import Rebind
 from symshape.queries import QUERIES
 from symshape.registry import FUNCTIONS, info_of
-from symshape.symint import is_ours
-from symshape.tensor import Carrier, Reentrant, Tracked, become, is_dynamic, scope_of, unwrap
+from symshape.scope import Scope
+from symshape.symint import Resumable, is_ours
+from symshape.tensor import Carrier, Reentrant, Tracked, become
 
-_OURS = frozenset({Tensor, Tracked, Carrier})
-# Getters that need no tracking.
-_FIELDS = {
-    getattr(core.TensorBase, name).__get__
-    for name in ("dtype", "device", "requires_grad", "grad", "grad_fn", "is_leaf")
-}
+
+@functools.lru_cache(maxsize=256)
+def _any_foreign(types: tuple[type, ...], hook: str) -> bool:
+    """Whether a subclass of someone else's has a ``__torch_function__`` or dispatch of its own."""
+    plain = getattr(torch.nn.Parameter, hook)
+    return any(
+        not issubclass(t, Resumable | Reentrant)
+        and t is not Tensor
+        and getattr(t, hook, plain) is not plain
+        for t in types
+    )
 
 
 class DispatchMode(core.TorchDispatchMode):
@@ -38,7 +44,7 @@ class DispatchMode(core.TorchDispatchMode):
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if (query := QUERIES.get(op)) and type(args[0]) is Tracked:
             return query(*args)
-        if types and not _OURS.issuperset(types):
+        if types and _any_foreign(types, "__torch_dispatch__"):
             return NotImplemented  # another subclass goes first, and its inner ops come back here
         context, outer = self.context, local.context
         local.context = context
@@ -65,24 +71,19 @@ class FunctionMode(TorchFunctionMode):
         kwargs = kwargs or {}
         if xla.HAS_NATIVE_DYNAMIC_SHAPES:
             args, kwargs, types = native.adopt_arguments(self.context, args, kwargs, types)
-        if not _OURS.issuperset(types):
+        if types and _any_foreign(types, "__torch_function__"):
             return func(*args, **kwargs)
-        try:
-            with core.no_subclass_functions():
-                for handler in FUNCTIONS.get(func, ()):
-                    result = self._handle(handler, func, args, kwargs)
-                    if result is not NotImplemented:
-                        return result
-                if Tracked in types and (body := core.body_of(func)):
-                    return watched(body, *args, **kwargs)
-                return func(*args, **kwargs)
-        except Rebind as rebind:
-            return self._rebind(rebind)
-
-    def _handle(self, handler: Callable[..., Any], func: Any, args: Any, kwargs: Any) -> Any:
         outer, local.context = local.context, self.context
         try:
-            return handler(func, *args, **kwargs)
+            with core.no_subclass_functions():
+                result = _call(func, types, args, kwargs)
+                if type(result) is Carrier:  # torch.autograd.backward passes no function mode
+                    track_backward_from(result.grad_fn, self.context.scope)
+                elif type(result) is torch.SymInt and is_ours(result):  # made in C++
+                    return result.node.constant
+                return result
+        except Rebind as rebind:
+            return self._rebind(rebind)
         finally:
             local.context = outer
 
@@ -95,6 +96,16 @@ class FunctionMode(TorchFunctionMode):
                 ) from None
             become(target, source)
         return rebind.returned
+
+
+def _call(func: Any, types: Any, args: Any, kwargs: Any) -> Any:
+    for handler in FUNCTIONS.get(func, ()):
+        result = handler(func, *args, **kwargs)
+        if result is not NotImplemented:
+            return result
+    if Tracked in types and (body := core.body_of(func)):
+        return watched(body, *args, **kwargs)
+    return func(*args, **kwargs)
 
 
 class Tracking:
@@ -131,76 +142,20 @@ def watched(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         core.pop_function_mode()
 
 
-def context_after(*values: Any) -> Context:
-    """A context for work on ``values`` outside any block."""
-    scopes = (v.node.scope if is_ours(v) else scope_of(v) for v in core.tree_leaves(values))
-    return Context(None, next(filter(None, scopes), None))
+def track_backward_from(node: Any, scope: Scope) -> None:
+    """See to it that a backward through ``node`` is tracked, even if no mode saw it start.
 
-
-@contextlib.contextmanager
-def resumed(*values: Any) -> Iterator[Context]:
-    """The open block's context, or else tracking turned on again for work on ``values``."""
-    context = active()
-    if context is not None:
-        with using(context):
-            yield context
-        return
-    context = context_after(*values)
-    try:
-        with Tracking(context):
-            yield context
-    finally:
-        context.scope.drop_computed()
-
-
-def _resume_function(func: Any, types: Any, args: Any, kwargs: Any) -> Any:
-    with core.no_subclass_functions():
-        if func in _FIELDS or active():
-            return func(*args, **kwargs)
-        with resumed(args, kwargs):
-            return _through_mode(func, types, args, kwargs)
-
-
-def _through_mode(func: Any, types: Any, args: Any, kwargs: Any) -> Any:
-    """Hand a call to the function mode as torch would, with the mode off meanwhile."""
-    mode = core.pop_function_mode()
-    try:
-        return mode.__torch_function__(func, types, args, kwargs)
-    finally:
-        core.push_function_mode(mode)
-
-
-def _resume_dispatch(op: Any, args: Any, kwargs: Any) -> Any:
-    """A tracked tensor met outside the modes, as in the backward of a plain loss.
-
-    On XLA, Functionalize has then run first, and has unwrapped the plain arguments.
+    Each node then turns the mode on for itself and hooks its parents. The engine restores the
+    thread's modes after every node, which is why nothing pops this one.
     """
-    if query := QUERIES.get(op):
-        return query(*args)
-    context = active() or context_after(args, kwargs)
-    bare = [t for t in core.tree_leaves((args, kwargs)) if _is_bare(t)]
-    wrappers = {id(t): core.to_functional(t) for t in bare}
-    args, kwargs = core.tree_map(lambda v: wrappers.get(id(v), v), (args, kwargs))
-    result = DispatchMode(context).__torch_dispatch__(op, (), args, kwargs)
-
-    def unwrapped(value: Any) -> Any:
-        if type(value) is Tracked and not is_dynamic(value):
-            with Tracking(context), untracked():
-                value = unwrap(value).data.clone()
-        return (
-            core.from_functional(value)
-            if isinstance(value, Tensor) and core.is_functional(value)
-            else value
-        )
-
-    return map_values(unwrapped, result) if bare else result
+    if node is not None and "symshape" not in node.metadata and not hasattr(node, "variable"):
+        node.metadata["symshape"] = True
+        node.register_prehook(functools.partial(_before_node, scope))
 
 
-def _is_bare(value: Any) -> bool:
-    if not xla.FUNCTIONALIZED or not isinstance(value, Tensor) or type(value) is Tracked:
-        return False
-    return value.is_xla and not core.is_functional(value)
-
-
-Reentrant.resume_function = staticmethod(_resume_function)
-Reentrant.resume_dispatch = staticmethod(_resume_dispatch)
+def _before_node(scope: Scope, grads: Any) -> None:
+    if active() is None:
+        core.exclude_functionalize_from_now_on()
+        core.push_dispatch_mode(DispatchMode(Context(None, scope)))
+        for parent, _ in core.current_autograd_node().next_functions:
+            track_backward_from(parent, scope)

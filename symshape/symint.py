@@ -17,9 +17,35 @@ from symshape.scope import Scope
 from symshape.symbolic import prover, terms
 from symshape.symbolic.terms import Term, opaque
 
-SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 
-_WRAPPERS: dict[type, Any] = {int: torch.SymInt, float: torch.SymFloat, bool: torch.SymBool}
+class Resumable:
+    """Turns tracking back on for whatever torch does with it after its block.
+
+    Without that, torch would multiply a plain tensor by a placeholder in place of a ``SymInt``.
+    """
+
+    resume_function: Callable[..., Any]  # set by `resuming`, which is a layer above
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return Resumable.resume_function(func, types, args, kwargs or {})
+
+
+class SymInt(Resumable, torch.SymInt):
+    pass
+
+
+class SymFloat(Resumable, torch.SymFloat):
+    pass
+
+
+class SymBool(Resumable, torch.SymBool):
+    pass
+
+
+_WRAPPERS: dict[type, Any] = {int: SymInt, float: SymFloat, bool: SymBool}
+SYMBOLIC: tuple[Any, ...] = (*_WRAPPERS.values(), torch.SymInt, torch.SymFloat, torch.SymBool)
+
 _INSIDE_TORCH = "a check inside torch"
 
 
@@ -45,7 +71,7 @@ class Node(core.SymNode):
     comparisons take the general case, and never sync.
     """
 
-    constant = hint = _hint = None
+    hint = _hint = None
     shape_env = _ShapeEnv()
 
     def __init__(self, value: Any, scope: Scope | None = None, general: bool = False) -> None:
@@ -55,7 +81,12 @@ class Node(core.SymNode):
             self.scope: Scope | None = scope
             self.pytype, self.leases = value.kind, scope.leases(value.symbols)
         else:
-            self.scope, self.pytype, self.constant = None, type(value), value
+            self.scope, self.pytype = None, type(value)
+
+    @property
+    def constant(self) -> Any:
+        """What torch hands to Python for this node, as the result of arithmetic."""
+        return self.value if self.scope is None else _WRAPPERS[self.pytype](self)
 
     def resolve(self) -> tuple[Context, Any]:
         """The context to ask about this node, and its term there."""

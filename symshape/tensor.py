@@ -18,21 +18,16 @@ from symshape.padded.value import Padded
 from symshape.scope import Scope
 from symshape.storage import Storage
 from symshape.symbolic.terms import memoised
-from symshape.symint import to_symint
+from symshape.symint import Resumable, to_symint
 
 _CHANNELS_LAST = {torch.channels_last: (0, 2, 3, 1), torch.channels_last_3d: (0, 2, 3, 4, 1)}
 
 
 class Reentrant(Tensor):
-    """A tensor that turns tracking back on for whatever is done with it after its block."""
+    """A tensor of symshape's, which is ``Resumable``."""
 
+    __torch_function__ = vars(Resumable)["__torch_function__"]
     _scope: Scope | None
-    resume_function: Callable[..., Any]  # both set by `tracking`, which is a layer above
-    resume_dispatch: Callable[..., Any]
-
-    @classmethod
-    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return Reentrant.resume_function(func, types, args, kwargs or {})
 
 
 class Carrier(Reentrant):
@@ -42,6 +37,7 @@ class Carrier(Reentrant):
 class Tracked(Reentrant):
     """A layout over a shared ``Storage``."""
 
+    resume_dispatch: Callable[..., Any]
     _layout: Layout
     _storage: Storage
     _dynamic: bool
@@ -50,7 +46,7 @@ class Tracked(Reentrant):
 
     @classmethod
     def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        return Reentrant.resume_dispatch(op, args, kwargs or {})
+        return Tracked.resume_dispatch(op, args, kwargs or {})
 
     # These answer without the round trip through C++ and both modes.
 

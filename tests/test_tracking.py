@@ -263,8 +263,17 @@ def test_a_wrong_shape_raises_at_once_as_in_eager(x, mistake):
         mistake(x[x[:, 0] > 0])
 
 
-@pytest.mark.parametrize("inside", [True, False])
-def test_gradients_are_plain_wherever_backward_runs(x, inside):
+def test_a_symint_works_after_its_block(x):
+    with track():
+        kept = x[x > 0]
+        n, entries = kept.shape[0], torch.numel(kept)
+    results = x * n, x / (entries + 0.5), torch.ones(n), x.view(-1)[:n]
+    wanted = X * 6, X / 6.5, torch.ones(6), X.view(-1)[:6]
+    torch.testing.assert_close([result.cpu() for result in results], wanted)
+
+
+@pytest.mark.parametrize("way", ["inside", "after", "function"])
+def test_gradients_are_plain_wherever_backward_runs(x, way):
     def loss_of(weight):
         out = torch.zeros_like(weight)
         out += weight[weight[:, 0] > 0].t().sin().sum()  # plain, and written to in place
@@ -273,10 +282,10 @@ def test_gradients_are_plain_wherever_backward_runs(x, inside):
     weight, reference = x.requires_grad_(), X.clone().requires_grad_()
     with track():
         loss = loss_of(weight)
-        if inside:
+        if way == "inside":
             loss.backward()
-    if not inside:
-        loss.backward()
+    if way != "inside":
+        (torch.Tensor.backward if way == "after" else torch.autograd.backward)(loss)
     loss_of(reference).backward()
     assert type(weight.grad) is torch.Tensor
     torch.testing.assert_close(weight.grad.cpu(), reference.grad)

@@ -205,6 +205,38 @@ def test_every_form_of_view(device, name, dynamic):
     assert_matches_eager(program, torch.arange(1.0, 17).view(4, 4), device=device, padding="bound")
 
 
+def test_a_parameter_can_live_in_a_flat_buffer(x):
+    parameter = torch.nn.Parameter(x.new_zeros(2, 2))
+    with track():
+        parameter.data = x[4:8].view(2, 2)
+        x.add_(1)
+        parameter.square().sum().backward()
+        torch.optim.SGD([parameter], lr=0.5).step()
+    assert isinstance(parameter, torch.nn.Parameter) and parameter.storage_offset() == 4
+    assert x.tolist()[3:9] == [4, 0, 0, 0, 0, 9]
+
+
+def test_running_statistics_may_be_views(device):
+    def program(x, statistics):
+        torch.nn.functional.batch_norm(x, statistics[0], statistics[1].clone(), training=True)
+
+    assert_matches_eager(program, torch.randn(5, 3), torch.ones(2, 3), device=device)
+
+
+def test_gradients_through_views_from_before_the_block(device):
+    def gradient(where, block):
+        weight = torch.arange(12.0).view(3, 4).to(where).requires_grad_()
+        base = weight * 1
+        early = base[1:].t()
+        with block:
+            early[0].mul_(3)
+            loss = early.as_strided((3,), (2,)).square().sum() + early.reshape(-1)[2]
+        loss.backward()
+        return weight.grad.cpu()
+
+    assert torch.equal(gradient(device, track()), gradient("cpu", torch.enable_grad()))
+
+
 def test_aliases_stay_in_step_after_the_block(x):
     with track():
         evens, head = x[::2], x[: (x < 3).sum()]

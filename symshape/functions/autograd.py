@@ -9,15 +9,15 @@ import torch
 from torch import Tensor
 
 from symshape._compat import core
-from symshape.context import Context, active, here, untracked
-from symshape.modes import DispatchMode, watched
+from symshape.context import here, untracked
+from symshape.modes import track_backward_from, watched
 from symshape.registry import function
 from symshape.tensor import Tracked, is_dynamic, unwrap
 
 Func = Callable[..., Any]
 
 
-@function(Tensor.backward, torch.autograd.backward, torch.autograd.grad)
+@function(Tensor.backward, torch.autograd.grad)
 def backward(func: Func, *args: Any, **kwargs: Any) -> Any:
     """With the function mode left on, for hooks, custom backwards and checkpoints' recomputes."""
     context = here()
@@ -42,7 +42,7 @@ class Boundary(torch.autograd.Function):
         if not (torch.is_grad_enabled() and x.requires_grad):
             return make_copy()
         result = Boundary.apply(x, make_copy)
-        _track_backward_from(result.grad_fn, here())
+        track_backward_from(result.grad_fn, here().scope)
         return result
 
     @staticmethod
@@ -53,24 +53,3 @@ class Boundary(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Any:
         return grad.new_empty(ctx.sizes, device=ctx.device).copy_(grad), None
-
-
-def _track_backward_from(root: Any, context: Context) -> None:
-    """A plain tensor cannot turn tracking on for its backward, so each node does it for itself.
-
-    The engine restores the thread's modes after every node, which is why nothing pops this one.
-    """
-    scope = context.scope
-
-    def resume(grads: Any) -> None:
-        if active() is None:
-            core.exclude_functionalize_from_now_on()
-            core.push_dispatch_mode(DispatchMode(Context(None, scope)))
-
-    nodes = [root]
-    while nodes:
-        node = nodes.pop()
-        if node is not None and "symshape" not in node.metadata and not hasattr(node, "variable"):
-            node.metadata["symshape"] = True
-            node.register_prehook(resume)
-            nodes += [parent for parent, _ in node.next_functions]

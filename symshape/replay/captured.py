@@ -15,13 +15,13 @@ import symshape.api  # noqa: F401  (which fills the tables of rules)
 from symshape._compat import core
 from symshape.context import active, local, untracked
 from symshape.errors import SymShapeError
-from symshape.modes import resumed
 from symshape.options import Options
 from symshape.padded.value import fit
 from symshape.replay import guards
 from symshape.replay.program import Program, random_state
 from symshape.replay.speculation import Rooms
 from symshape.replay.tape import Ref
+from symshape.resuming import resumed
 from symshape.source import user_site
 from symshape.symint import SYMBOLIC
 from symshape.tensor import Tracked, fills_its_memory, memory_key, unwrap

@@ -168,9 +168,9 @@ def write(w):
 
 def compute(w):
     rng, (name, x), (other, y) = w.rng, w.pick(), w.pick()
-    if w.is_degenerate(x) and sum(size > 1 for size in x.shape) > 1:
+    if not x.dim() or (w.is_degenerate(x) and sum(size > 1 for size in x.shape) > 1):
         return
-    dim = rng.randrange(x.dim()) if x.dim() else 0
+    dim = rng.randrange(x.dim())
     options = [
         f"{name} * 2 + 1",
         f"{name}.abs()",
