@@ -17,7 +17,7 @@ from symshape.api import materialize, track
 from symshape.context import active, here, untracked
 from symshape.device import is_lazy
 from symshape.errors import SymShapeError, SyncError
-from symshape.modes import resumed
+from symshape.resuming import resumed
 from symshape.report import explain, text
 from symshape.report.page import Page, Section
 from symshape.report.traces import sync_section

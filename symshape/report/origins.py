@@ -11,7 +11,7 @@ from torch import Tensor
 
 from symshape.context import context_for, untracked
 from symshape.layouts.layout import Layout, symbols_in
-from symshape.modes import resumed
+from symshape.resuming import resumed
 from symshape.records import Step
 from symshape.report.data import Report, Symbol
 from symshape.report.page import Item, Page, Section
