@@ -119,6 +119,7 @@ def ctc_loss(
     steps, lengths = (
         torch.as_tensor(n, device=where).long().reshape(-1) for n in (input_lengths, target_lengths)
     )
+    core.check(log_probs.numel() > 0, lambda: "log_probs tensor must not be empty")
     require_all((steps >= 0) & (steps <= time) & (lengths >= 0), "a length is out of range")
     core.check((blank >= 0) & (blank < classes), lambda: "blank must be in label range")
     labels = _labels(targets.to(where).long(), lengths)

@@ -35,6 +35,8 @@ def _transform(
         transformed[dim] = sizes[dim] if length is None or length == -1 else length
     if any(type(length) is not int for length in transformed.values()):
         return NotImplemented
+    if not input.is_contiguous() and any(type(sizes[dim]) is not int for dim in transformed):
+        return NotImplemented  # the result's strides turn on whether eager pads or cuts
     result = func(at_capacity(input), **{"norm": norm, **given})
     return cut_to(result, [result.shape[d] if d in transformed else n for d, n in enumerate(sizes)])
 

@@ -15,7 +15,7 @@ from symshape.functions.broadcasting import broadcast_to, common_sizes, require_
 from symshape.functions.composite import composite, is_known, on_xla_or_dynamic, require_all
 from symshape.modes import watched
 from symshape.registry import function
-from symshape.tensor import is_dynamic, layout_of
+from symshape.tensor import is_dynamic
 
 aten = torch.ops.aten
 
@@ -29,10 +29,7 @@ _SAME_SIZE = (F.binary_cross_entropy, F.binary_cross_entropy_with_logits)
 @function(*_BROADCASTING, *_SAME_SIZE)
 def compared(func: Callable[..., Any], input: Tensor, target: Tensor, **options: Any) -> Any:
     """Settle on the device that the two sizes suit each other, before the wrapper compares them."""
-    if (
-        not (is_dynamic(input) or is_dynamic(target))
-        or layout_of(input).sizes == layout_of(target).sizes
-    ):
+    if not (is_dynamic(input) or is_dynamic(target)):
         return NotImplemented
     if func in _BROADCASTING:
         sizes = common_sizes(input.shape, target.shape)
@@ -40,7 +37,21 @@ def compared(func: Callable[..., Any], input: Tensor, target: Tensor, **options:
     elif input.dim() == target.dim():
         for have, want in zip(target.shape, input.shape):
             require_equal(have, want)
-    return watched(core.body_of(func) or func, input, target, **options)
+    body = core.body_of(func) or func
+    if func is F.binary_cross_entropy and options.get("weight") is not None:
+        # The wrapper would expand the weight with plain sizes.
+        losses = watched(body, input, target, reduction="none")
+        losses = losses * broadcast_to(options["weight"], losses.shape)
+        return reduced(losses, _reduction_among(**options))
+    return watched(body, input, target, **options)
+
+
+def _reduction_among(
+    reduction: str = "mean", size_average: Any = None, reduce: Any = None, **others: Any
+) -> int:
+    if size_average is None and reduce is None:
+        return _REDUCTIONS.index(reduction)
+    return NONE if reduce is False else SUM if size_average is False else MEAN
 
 
 def reduced(losses: Tensor, reduction: int) -> Tensor:

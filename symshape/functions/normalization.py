@@ -12,6 +12,7 @@ from torch import Tensor
 
 from symshape._compat import core
 from symshape.context import here
+from symshape.functions.broadcasting import require_equal
 from symshape.functions.composite import composite
 from symshape.symbolic.terms import ne, product
 from symshape.tensor import Tracked, is_dynamic, layout_of
@@ -31,7 +32,7 @@ class _LayerNorm(torch.autograd.Function):
         return result
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> Any:  # type: ignore[override]
+    def backward(ctx: Any, grad: Tensor) -> Any:
         x, *rest = ctx.saved_tensors
         wanted = list(ctx.needs_input_grad[:3])
         return (
@@ -63,18 +64,15 @@ def rms_norm(
 ) -> Any:
     if not 0 < len(normalized_shape) <= input.dim():
         return NotImplemented
-    for have, want in zip(input.shape[-len(normalized_shape) :], normalized_shape):
-        core.check(
-            have == want, lambda: f"Given normalized_shape={normalized_shape}, got {input.shape}"
-        )
-    x, dims = _wide(input), list(range(-len(normalized_shape), 0))
-    x = (
-        x
-        * (
-            x.square().mean(dims, keepdim=True) + (torch.finfo(x.dtype).eps if eps is None else eps)
-        ).rsqrt()
-    )
-    return (x if weight is None else x * weight).to(input.dtype)
+    dims = list(range(-len(normalized_shape), 0))
+    for given in (input.shape[dims[0] :], normalized_shape if weight is None else weight.shape):
+        core.check(len(given) == len(dims), lambda: f"expected the shape {normalized_shape}")
+        for have, want in zip(given, normalized_shape):
+            require_equal(have, want)
+    x = _wide(input)
+    eps = torch.finfo(x.dtype).eps if eps is None else eps
+    x = x * (x.square().mean(dims, keepdim=True) + eps).rsqrt()
+    return formatted_like((x if weight is None else x * weight).to(input.dtype), input)
 
 
 def _per_channel(vector: Tensor, x: Tensor) -> Tensor:

@@ -94,6 +94,10 @@ def _avg_pool(
         return NotImplemented
     sizes = _pooled_sizes(input, [*window, [1] * rank], ceil_mode)
 
+    if rank == 3:
+        for size, width in zip(input.shape[-3:], window[0]):
+            core.check(size >= width, lambda: "input image is smaller than the kernel")
+
     def totals(x: Tensor, padding: list[int]) -> Tensor:
         """Sums of windows, over the kernel's size. A spare window keeps each from being cut."""
         spare = [n for width in reversed(window[0]) for n in (0, width)]

@@ -33,11 +33,6 @@ def prod(input: Tensor, dim: int | None = None, keepdim: bool = False, *, dtype:
     return cut_to(buffer.prod(dim, keepdim, dtype=dtype), sizes)
 
 
-@composite(*spellings("trace"), when=is_dynamic_with_gradient)
-def trace(input: Tensor) -> Any:
-    return input.diagonal().sum() if input.dim() == 2 else NotImplemented
-
-
 class _Spread(torch.autograd.Function):
     """A variance, or its root, with eager's gradient even where no degree of freedom is left."""
 

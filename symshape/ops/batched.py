@@ -73,7 +73,7 @@ def by_plane(op: OpOverload, x: Padded, *args: Any) -> Any:
     lists = [arg[rank:] if len(arg) == x.ndim else arg for arg in args if isinstance(arg, list)]
     if any(type(n) is Term for values in (args, *lists) for n in values):
         return NotImplemented
-    if "pool" in name or "upsample" in name:
+    if ("pool" in name or "upsample" in name) and "adaptive" not in name:
         here().require(rank < 1 or x.sizes[rank - 1] > 0, f"{name}: expected at least one channel")
     linear = x.data.is_xla and ("upsample" in name or "adaptive_avg" in name)
     return over_batch(functools.partial(resample, op) if linear else op, rank, x, *args)

@@ -54,14 +54,12 @@ def _operands(
         return None
     context, inward = here(), int(not geometry.transposed)
     channels = weight.sizes[inward] * (geometry.groups if inward else 1)
-    channels = agree(x.sizes[1], channels, message="the input must have the weight's channels")
-    x = x.with_size(1, channels)
-    weight = weight.with_size(inward, channels) if weight.dynamic(inward) else weight
+    agree(x.sizes[1], channels, message="the input must have the weight's channels")
     lengths = geometry.lengths(x.sizes[2:], weight.sizes[2:])
     for length in (*lengths, *x.sizes[2:]):
         context.require(length > 0, "Kernel size can't be greater than actual input size")
     outward = weight.sizes[1 - inward] * (1 if inward else geometry.groups)
-    return x, weight, (x.sizes[0], outward, *lengths)
+    return x.with_size(1, channels), weight.resized(weight.sizes), (x.sizes[0], outward, *lengths)
 
 
 def _covering(data: Tensor, weight: Padded, geometry: _Geometry) -> Tensor:
@@ -80,7 +78,11 @@ def convolution(op: OpOverload, x: Padded, weight: Padded, bias: Any, *options: 
     x, weight, sizes = found
     if bias is not None:
         agree(bias.sizes[0], sizes[1], message="the bias must have one entry for each channel")
-        bias = bias.resized(sizes[1:2]).data
+        x, weight, bias = (
+            x.resized(x.sizes),
+            weight.resized(weight.sizes),
+            bias.resized(sizes[1:2]).data,
+        )
     data = _covering(x.filled(0, range(1, x.ndim)), weight, geometry)
     shape = here().reserve(sizes, x.dtype)
     return Padded(fit(op(data, weight.filled(0), bias, *options), shape), sizes)

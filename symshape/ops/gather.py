@@ -16,12 +16,10 @@ from symshape.ops.reductions import highest, lowest
 from symshape.padded import indices as safe
 from symshape.padded.broadcast import agree
 from symshape.padded.value import Padded, along, fit, replaced
-from symshape.registry import decompose_as_torch_does, decomposition, rule
+from symshape.registry import decomposition, rule
 from symshape.symbolic.terms import any_of, eq, product
 
 aten = torch.ops.aten
-
-decompose_as_torch_does(aten._unsafe_masked_index)
 
 
 def _as_vector(index: Padded) -> Padded:
@@ -103,7 +101,8 @@ def _scatter_reduce(
 ) -> Tensor:
     """XLA would run a mean, and anything without ``include_self``, on the host."""
     if not include_self:
-        x = x.scatter(dim, index, _IDENTITIES.get(reduce, lambda _: 0)(x.dtype))
+        identity = _IDENTITIES.get(reduce, lambda _: 0)(x.dtype)
+        x = x.scatter(dim, index, torch.full_like(source, identity))
     if reduce != "mean":
         return x.scatter_reduce(dim, index, source, reduce)
     counts = torch.full_like(x, int(include_self)).scatter_add(dim, index, torch.ones_like(source))
@@ -140,6 +139,10 @@ def scatter(
     if isinstance(source, Padded):
         _require_within(index, source, None)
         source = fit(source.data, index.data.shape)
+    elif (
+        x.data.is_xla
+    ):  # whose own spreads a number over ``x``, which may be smaller than the index
+        op, source = Tensor.scatter, x.data.new_full(index.data.shape, source)
     rows = safe.for_writing(index, x, dim)
     room = _covering(safe.with_a_spare(x, dim), rows, dim)
     return x.like(fit(op(room, dim, rows, source, *args, **options), x.data.shape))

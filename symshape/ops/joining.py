@@ -83,15 +83,8 @@ def _amounts(x: Padded, pad: Sequence[Dim]) -> list[tuple[int, Dim, Dim, Dim]]:
     """Each padded dimension, with what goes before and after it, and its new size."""
     if len(pad) % 2 or len(pad) > 2 * x.ndim:
         raise RuntimeError(f"Length of pad must be even and at most {2 * x.ndim}, not {len(pad)}")
-    found = []
-    for dim, before, after in zip(reversed(range(x.ndim)), pad[::2], pad[1::2]):
-        size = x.sizes[dim] + before + after
-        kept = x.sizes[dim] - maximum(-before, 0) - maximum(-after, 0)
-        here().require(
-            kept >= 0, f"The padding {list(pad)} removes more than the size {x.sizes[dim]}"
-        )
-        found.append((dim, before, after, size))
-    return found
+    ends = zip(reversed(range(x.ndim)), pad[::2], pad[1::2])
+    return [(dim, before, after, x.sizes[dim] + before + after) for dim, before, after in ends]
 
 
 @rule(aten.constant_pad_nd.default, symbolic=True)
@@ -99,7 +92,9 @@ def constant_pad(op: OpOverload, x: Padded, pad: Sequence[Dim], value: Any = 0) 
     if type(value) is Term:
         return NotImplemented
     for dim, before, after, size in _amounts(x, pad):
-        if isinstance(before, int) and isinstance(after, int) and x.data.shape[dim] + before >= 0:
+        kept = x.sizes[dim] - maximum(-before, 0) - maximum(-after, 0)
+        here().require(kept >= 0, f"The padding {list(pad)} removes more than {x.sizes[dim]}")
+        if isinstance(before, int) and x.data.shape[dim] + before >= 0:
             wanted = here().reserve(replaced(x.sizes, dim, size), x.dtype)[dim]
             amounts = [0, 0] * (x.ndim - 1 - dim) + [
                 before,
@@ -136,6 +131,7 @@ _EDGES = [f"{mode}_pad{rank}d" for mode in ("reflection", "replication") for ran
 def edge_pad(op: OpOverload, x: Padded, pad: Sequence[Dim]) -> Any:
     if x.ndim - len(pad) // 2 not in (1, 2):
         return NotImplemented
+    here().require(x.sizes[-1 - len(pad) // 2] > 0, "expected at least one channel to pad")
     for dim, before, after, size in _amounts(x, pad):
         x = _moved(x, dim, size, _edge_sources(op, x, dim, before, after, size))
     return x

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from symshape import device
 from symshape._compat import core
@@ -13,21 +15,27 @@ from symshape.ops.reductions import mean
 from symshape.padded import indices as safe
 from symshape.padded.broadcast import agree, broadcast_sizes, expanded
 from symshape.padded.value import Padded, along
-from symshape.registry import decompose_as_torch_does, rule
+from symshape.registry import decompose_as_torch_does, decomposition, rule
 
 aten = torch.ops.aten
 
 _NONE, _MEAN, _SUM = range(3)
 
-decompose_as_torch_does(
-    *(
-        aten.huber_loss,
-        aten.huber_loss_backward,
-        aten.soft_margin_loss,
-        aten.soft_margin_loss_backward,
-    ),
-    *(aten.mse_loss_backward, aten.smooth_l1_loss_backward, aten.binary_cross_entropy_backward),
-)
+decompose_as_torch_does(aten.huber_loss, aten.soft_margin_loss, aten.soft_margin_loss_backward)
+decompose_as_torch_does(aten.binary_cross_entropy_backward)
+
+
+def _backward(
+    op: OpOverload, grad: Tensor, x: Tensor, y: Tensor, reduction: int, *args: Any
+) -> Any:
+    """torch's own divides one number by another, which would raise for a mean of nothing."""
+    by_torch = core.decomposition_of(op)
+    assert by_torch is not None
+    return by_torch(grad / x.numel() if reduction == _MEAN else grad, x, y, _SUM, *args)
+
+
+for _packet in (aten.mse_loss_backward, aten.smooth_l1_loss_backward, aten.huber_loss_backward):
+    decomposition(_packet.default)(functools.partial(_backward, _packet.default))
 
 
 def _named(op: OpOverload, args: tuple[Any, ...]) -> dict[str, Any]:

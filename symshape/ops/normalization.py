@@ -8,13 +8,15 @@ from typing import Any
 import torch
 
 from symshape._compat.core import OpOverload
+from symshape.call import Call
 from symshape.context import here
 from symshape.ops.reductions import for_summing, reduced_sizes, true_mean
 from symshape.padded.broadcast import agree
 from symshape.padded.value import Padded
-from symshape.registry import decompose_as_torch_does, rule
-from symshape.results import Laid
+from symshape.registry import decompose_as_torch_does, info_of, intercept, rule
+from symshape.results import Laid, finish
 from symshape.symbolic.terms import Dim
+from symshape.tensor import Tracked, is_dynamic, store, unwrap
 
 aten = torch.ops.aten
 
@@ -109,3 +111,16 @@ def layer_norm_backward(
     if wanted[2] and bias is not None:
         results[2] = over_rows(upstream, bias)
     return results
+
+
+@intercept(aten.native_batch_norm.default)
+def with_viewed_statistics(op: OpOverload, x: Any, weight: Any, bias: Any, mean: Any, variance: Any, *rest: Any) -> Any:
+    """Its schema hides that it writes, so running statistics that are views need storing by hand."""
+    tensors = (x, weight, bias, mean, variance)
+    if Tracked not in (type(mean), type(variance)) or any(map(is_dynamic, tensors)):
+        return NotImplemented
+    *inputs, new_mean, new_variance = (t if t is None else unwrap(t).data.clone() for t in tensors)
+    results = op(*inputs, new_mean, new_variance, *rest)
+    store(mean, new_mean)
+    store(variance, new_variance)
+    return finish(Call(info_of(op), (*tensors, *rest), {}), results)

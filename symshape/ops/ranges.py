@@ -15,7 +15,7 @@ from symshape.registry import annotation
 from symshape.selection import count_of
 from symshape.symbolic.intervals import Interval, combine
 from symshape.symbolic.terms import product
-from symshape.symint import to_symint, to_term
+from symshape.symint import hold, to_term
 from symshape.tensor import layout_of
 
 aten = torch.ops.aten
@@ -213,7 +213,7 @@ def negated(op: OpOverload, mask: Tensor) -> Values | None:
 def _tally(x: Tensor, dim: int | None, least: int) -> Values:
     sizes = layout_of(x).sizes
     entries = product(sizes) if dim is None or not -len(sizes) <= dim < len(sizes) else sizes[dim]
-    return Values((least, max(least, _most(x, dim))), total=to_symint(entries, here().scope))
+    return Values((least, max(least, _most(x, dim))), total=hold(entries, here().scope))
 
 
 @annotation(aten.bincount.default)

@@ -1,0 +1,103 @@
+"""The page of results, docs/ops.md."""
+
+import torch
+
+_COLUMNS = {
+    "first": "CPU, first dimension",
+    "last": "CPU, last dimension",
+    "xla": "XLA, first dimension",
+}
+
+_PAGE = """\
+# Ops
+
+How each op in torch's own test database, `op_db`, fares with a dynamic dimension.
+`make conformance` measures it and writes this page, here with torch {version}. XLA ran on the CPU
+(`PJRT_DEVICE=CPU`).
+
+| | {headings} |
+|---|---|---|---|
+{summary}
+
+## Method
+
+- An op is one entry of `op_db`. It counts if it has a sample whose first tensor has a dimension.
+  Samples are float32 where the op supports that: up to {cpu_samples} an op on the CPU and {xla_samples} on XLA, spread
+  evenly over its list.
+- That tensor's rows, along its first or last dimension, are hidden among three rows of NaN (for
+  integers, the largest value). A mask selects them back out inside `track(padding="bound")`. The
+  other arguments stay static.
+- The reference is CPU eager on the same selection. An op is **right** if every sample has eager's
+  values, dtypes, sizes, strides, offsets and gradients, or raises where eager does. Floats may
+  differ by 1e-4 of themselves plus 2e-5 of their tensor's largest entry. Random and uninitialized
+  results are compared by layout alone.
+- An op needs **no sync** if it is right and none of its samples syncs in the forward pass. On the
+  CPU that is `Trace.syncs`. On XLA it is XLA's own metrics inside the block: no transfer from the
+  device, and no op run on the host. Leaving the block reads one flag if a check is pending, as one
+  is whenever a dynamic size has to equal a static one.
+
+An op that syncs reads its sizes and runs at the true size. Many sync only in some samples, such as
+a Fourier transform along the dynamic dimension itself, and need none over a dynamic batch.
+`symshape.register_rule` adds a rule for any op.
+
+## Results
+
+| entry | meaning |
+|---|---|
+| yes | Right, with no sync forward or backward. |
+| forward | Right. Only the backward pass syncs. |
+| syncs | Right. Some sample syncs, or XLA runs part of it on the host. |
+| device | XLA gives another answer than the CPU, or fails, without symshape too. |
+| **wrong** | Some sample differs from eager, or fails. |
+
+| op | {headings} |
+|---|---|---|---|
+{rows}
+"""
+
+_MEASURES = {
+    "right": lambda outcome: outcome.is_right,
+    "no sync": lambda outcome: outcome.is_sync_free,
+    "no sync in the backward either": lambda outcome: verdict(outcome) == "yes",
+}
+
+
+def verdict(outcome):
+    if not outcome.is_right:
+        return "**wrong**" if outcome.failures else "device"
+    return "syncs" if outcome.forward_syncs else "forward" if outcome.backward_syncs else "yes"
+
+
+def summary(results):
+    """Table rows, from the outcomes for each column by op."""
+
+    def share(outcomes, measure):
+        count = sum(map(measure, outcomes.values()))
+        return f"{count / len(outcomes):.1%} ({count} of {len(outcomes)})"
+
+    return "\n".join(
+        _row(label, *(share(outcomes, measure) for outcomes in results.values()))
+        for label, measure in _MEASURES.items()
+    )
+
+
+def _row(*cells):
+    return f"| {' | '.join(cells)} |"
+
+
+def page(results, settings):
+    names = sorted(results["first"], key=lambda name: name.lstrip("_").lower())
+    return _PAGE.format(
+        version=torch.__version__.partition("+")[0],
+        headings=" | ".join(_COLUMNS.values()),
+        cpu_samples=settings["first"].samples,
+        xla_samples=settings["xla"].samples,
+        summary=summary(results),
+        rows="\n".join(
+            _row(
+                f"`{name}`",
+                *(verdict(results[c][name]) if name in results[c] else "" for c in _COLUMNS),
+            )
+            for name in names
+        ),
+    )

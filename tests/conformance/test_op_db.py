@@ -1,0 +1,47 @@
+"""A fixed part of the cross-reference. ``make conformance`` runs all of it."""
+
+import pytest
+
+from tests.conformance.runner import Setting, outcomes
+
+LAYERS = """
+    batch_norm group_norm layer_norm linear conv2d conv_transpose1d max_pool2d avg_pool1d embedding
+    scaled_dot_product_attention cross_entropy nll_loss mse_loss huber_loss multi_margin_loss
+    kl_div pad.constant pad.reflect glu dropout normalize
+"""
+OTHERS = """
+    add div.floor_rounding where clamp cat stack flip roll repeat tril sort topk median quantile
+    searchsorted cumsum cumprod cummin logcumsumexp var std_mean logsumexp linalg.vector_norm amax
+    argmin softmax gather scatter_add scatter_reduce.mean index_add index_put masked_scatter
+    nonzero unique_consecutive matmul addmm cdist diag unfold reshape
+"""
+EVERYWHERE = [*OTHERS.split(), *(f"nn.functional.{name}" for name in LAYERS.split())]
+# XLA runs these on the host, or compiles them slowly.
+ON_THE_CPU = """
+    unique linalg.inv linalg.det linalg.cholesky linalg.eigh linalg.solve_triangular
+    linalg.multi_dot nn.functional.ctc_loss nn.functional.multi_head_attention_forward
+"""
+SYNCING = "linalg.lstsq linalg.svd fft.irfft2 mode histogram split squeeze equal"
+
+
+def _faults(setting, names):
+    found = list(outcomes(setting, names))
+    assert [outcome.name for outcome in found if outcome.samples] == names
+    return [outcome for outcome in found if not _is_good(outcome)]
+
+
+def _is_good(outcome):
+    if outcome.name in SYNCING.split():
+        return outcome.is_right
+    return outcome.is_sync_free and not outcome.backward_syncs
+
+
+@pytest.mark.parametrize("dim", [0, -1])
+def test_ops_match_eager_and_those_with_rules_do_not_sync(dim):
+    names = [*EVERYWHERE, *ON_THE_CPU.split(), *SYNCING.split()]
+    assert not _faults(Setting("cpu", dim, samples=4), names)
+
+
+@pytest.mark.xla
+def test_xla_counts_no_transfer_and_no_op_on_the_host():
+    assert not _faults(Setting("xla", 0, samples=1), EVERYWHERE)

@@ -1,0 +1,56 @@
+"""Linear algebra and Fourier transforms, most of which XLA runs on the host in any case."""
+
+import pytest
+import torch
+
+import symshape
+from symshape.testing import assert_matches_eager
+from tests.ops.support import SOME, Case, check, table
+
+
+def definite(x):
+    return x @ x.mT + torch.eye(x.shape[-2], device=x.device)
+
+
+CASES = {
+    "a batch of matrices": Case(
+        lambda x: [f(definite(x)) for f in (torch.linalg.inv, torch.logdet, torch.linalg.eigvalsh)],
+        (3, 3),
+    ),
+    "a batch of systems": Case(lambda x, b: torch.linalg.solve(definite(x), b), (3, 3), (3,)),
+    "a batch of factors": Case(lambda x: (*torch.linalg.qr(x), torch.linalg.svdvals(x)), (3, 2)),
+    "a dynamic order": Case(
+        lambda x: [
+            torch.cholesky_solve(x, torch.linalg.cholesky(definite(x))),
+            *torch.linalg.slogdet(definite(x)),
+        ]
+    ),
+    "a chain": Case(lambda x, y: torch.linalg.multi_dot([y, x.T, x]), (3,), (2, 3)),
+    "cross": Case(lambda x: torch.linalg.cross(x, x.cos())),
+}
+
+
+@table(CASES)
+@pytest.mark.parametrize("padding", ["exact", "bound", "bucket"])
+def test_matches_eager_with_no_sync(case, padding):
+    check(case, {"device": "cpu", "padding": padding})
+
+
+@pytest.mark.parametrize("padding", ["exact", "bound", "bucket"])
+def test_transforms_of_a_batch_or_to_a_static_length_need_no_sync(padding):
+    def transforms(mask, x):
+        return torch.fft.rfft(x[mask]), torch.fft.irfft(x[mask], n=8, dim=0)
+
+    inputs = Case(None, (4,)).inputs(SOME)
+    assert_matches_eager(transforms, *inputs, padding=padding, rtol=1e-4, atol=1e-4)
+    with symshape.track(padding=padding) as trace:
+        transforms(*inputs)
+    assert not trace.syncs
+
+
+def test_a_singular_matrix_among_the_true_ones_raises():
+    matrices = torch.stack([torch.eye(2), torch.zeros(2, 2)])
+    with symshape.track(padding="bound"):
+        torch.linalg.inv(matrices[torch.tensor([True, False])])
+        with pytest.raises(torch.linalg.LinAlgError):
+            torch.linalg.inv(matrices[torch.tensor([False, True])])
