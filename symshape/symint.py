@@ -18,15 +18,28 @@ from symshape.symbolic import prover, terms
 from symshape.symbolic.terms import Term, opaque
 
 
+class _OutsideBlocks:
+    """A class method that instances have only while no block is open."""
+
+    def __init__(self, method: Callable[..., Any]) -> None:
+        self.method = method
+
+    def __get__(self, instance: Any, owner: type) -> Any:
+        if instance is not None and active() is not None:
+            raise AttributeError("__torch_function__")
+        return functools.partial(self.method, owner)
+
+
 class Resumable:
     """Turns tracking back on for whatever torch does with it after its block.
 
     Without that, torch would multiply a plain tensor by a placeholder in place of a ``SymInt``.
+    In a block the hook is hidden, because it keeps torch from parsing ``zeros(n, 2)``.
     """
 
     resume_function: Callable[..., Any]  # set by `resuming`, which is a layer above
 
-    @classmethod
+    @_OutsideBlocks
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         return Resumable.resume_function(func, types, args, kwargs or {})
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import weakref
 from collections.abc import Callable, Sequence
@@ -24,10 +25,29 @@ _CHANNELS_LAST = {torch.channels_last: (0, 2, 3, 1), torch.channels_last_3d: (0,
 
 
 class Reentrant(Tensor):
-    """A tensor of symshape's, which is ``Resumable``."""
+    """A tensor that turns tracking back on for whatever is done with it after its block."""
 
-    __torch_function__ = vars(Resumable)["__torch_function__"]
     _scope: Scope | None
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return Resumable.resume_function(func, types, args, kwargs or {})
+
+
+def _taking_a_tuple(method: Callable[..., Any]) -> Callable[..., Any]:
+    """After a block, torch cannot parse ``x.view(n, 2)``, but it can ``x.view((n, 2))``."""
+
+    @functools.wraps(method)
+    def call(self: Tensor, *sizes: Any, **options: Any) -> Any:
+        if len(sizes) > 1 and isinstance(sizes[0], Resumable):
+            return method(self, sizes, **options)
+        return method(self, *sizes, **options)
+
+    return call
+
+
+for _name in ("view", "reshape", "expand", "repeat", "tile", "new_zeros", "new_ones", "new_empty"):
+    setattr(Reentrant, _name, _taking_a_tuple(getattr(Tensor, _name)))
 
 
 class Carrier(Reentrant):
@@ -179,14 +199,19 @@ def _replayed(view: Tensor) -> tuple[Layout, bool, bool] | None:
     base = core.base_of(view)
     if base is None or view.untyped_storage() is not memory_key(base):  # `base.data` was rebound
         return None
-    key = id(view), core.version(view)
-    if key not in _replays:
-        with core.no_dispatch_modes(), torch.inference_mode(False):
-            twin = core.replay_view(view, torch.empty(base.shape, dtype=base.dtype, device="meta"))
+    key, version = id(view), core.version(view)
+    if key not in _replays or _replays[key][1] != version:
         found = None
-        if twin is not None and twin.shape == view.shape:
-            found = layout_of(twin), twin.is_conj(), twin.is_neg()
-        _replays[key] = found, weakref.ref(view, lambda _: _replays.pop(key, None))
+        # The replay fails for a reshape that XLA made as a view, and eager would have copied.
+        with (
+            core.no_dispatch_modes(),
+            torch.inference_mode(False),
+            contextlib.suppress(RuntimeError),
+        ):
+            twin = core.replay_view(view, torch.empty(base.shape, dtype=base.dtype, device="meta"))
+            if twin is not None and twin.shape == view.shape:
+                found = layout_of(twin), twin.is_conj(), twin.is_neg()
+        _replays[key] = found, version, weakref.ref(view, lambda _: _replays.pop(key, None))
     return _replays[key][0]
 
 

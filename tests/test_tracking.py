@@ -267,8 +267,8 @@ def test_a_symint_works_after_its_block(x):
     with track():
         kept = x[x > 0]
         n, entries = kept.shape[0], torch.numel(kept)
-    results = x * n, x / (entries + 0.5), torch.ones(n), x.view(-1)[:n]
-    wanted = X * 6, X / 6.5, torch.ones(6), X.view(-1)[:6]
+    results = x * n, x / (entries + 0.5), torch.ones((n, 2)), x.view(-1)[:n], kept.view(n, 1)
+    wanted = X * 6, X / 6.5, torch.ones(6, 2), X.view(-1)[:6], X[X > 0].view(6, 1)
     torch.testing.assert_close([result.cpu() for result in results], wanted)
 
 
