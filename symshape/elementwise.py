@@ -40,10 +40,7 @@ def run(call: Call) -> Any:
         data[-1] = operands[-1].filled(1)
     supply = iter(data)
     args, kwargs = call.mapped(lambda value: next(supply) if isinstance(value, Tensor) else value)
-    if call.numbers:
-        result = _with_numbers(call, args, kwargs, data)
-    else:
-        result = op(*args, **kwargs)
+    result = _with_numbers(call, args, kwargs, data) if call.numbers else op(*args, **kwargs)
     if type(result) is not Tensor or any(result is x for x in data):
         return result if result is NotImplemented else finish(call, _sized(result, sizes), data)
     laid_out = probe.results(call) if len(sizes) > 1 else None

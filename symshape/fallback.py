@@ -31,7 +31,7 @@ def true_size(tensor: Tensor, to_host: bool) -> Tensor:
     data = device.download(padded.data) if to_host else padded.data
     layout = mapped(layout_of(tensor), here().peek)
     data = fit(data, layout.sizes)
-    if data.is_xla:
+    if device.is_lazy(data.device):
         return data.clone()
     # As eager's own copy would be laid out.
     like = torch.empty_strided(layout.sizes, layout.strides, dtype=data.dtype, device="meta")
@@ -89,9 +89,13 @@ def run(call: Call) -> Any:
             return originals[id(value)]
         if value.layout != torch.strided or value.is_nested or value.is_quantized:
             return value
-        if not value.is_xla and value.numel() and dense_order(layout_of(value)) is None:
+        if (
+            not device.is_lazy(value.device)
+            and value.numel()
+            and dense_order(layout_of(value)) is None
+        ):
             return _with_gaps(value, home if to_host else value.device)
-        order = None if value.is_xla else probe.order_of(value)
+        order = None if device.is_lazy(value.device) else probe.order_of(value)
         return allocate(call, padded(value.resolve_conj(), symbolic), dense(symbolic, order))
 
     return map_values(wrapped, returned)

@@ -19,6 +19,7 @@ from symshape._compat import core
 from symshape._compat.core import OpOverload
 from symshape.call import Call, map_values, tensors_in
 from symshape.context import here
+from symshape.device import is_lazy
 from symshape.layouts.layout import Layout, Sizes, dense, dense_order, mapped, symbols_in
 from symshape.symbolic import prover, terms
 from symshape.symbolic.evaluate import evaluate
@@ -204,7 +205,7 @@ def results(call: Call, dtypes: bool = False) -> tuple[Result, ...] | None:
         if info.name in _ROW_MAJOR:
             return None
         regular = all(
-            (type(t) is not Tracked and t.is_xla) or is_row_major(layout_of(t))
+            (type(t) is not Tracked and is_lazy(t.device)) or is_row_major(layout_of(t))
             for t in call.tensors
         )
         formatted = call.kwargs.get("memory_format") in (

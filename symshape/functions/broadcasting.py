@@ -29,7 +29,7 @@ class _Stretch(torch.autograd.Function):
         return x.expand(sizes).clone()
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> Any:  # type: ignore[override]
+    def backward(ctx: Any, grad: Tensor) -> Any:
         for dim in ctx.dims:
             size, total = ctx.sizes[dim], grad.sum(dim, keepdim=True)
             amounts = [0, 0] * (grad.dim() - 1 - dim) + [0, size - grad.shape[dim]]
@@ -39,7 +39,7 @@ class _Stretch(torch.autograd.Function):
 
 
 def stretch(x: Tensor, sizes: Sequence[Any]) -> Tensor:
-    """``x``, or if its gradient needs it, a copy whose sizes other than 1 are those of ``sizes``."""
+    """``x``, or if its gradient needs it, a copy whose sizes other than 1 are ``sizes``."""
     if not (x.requires_grad and torch.is_grad_enabled()) or x.dim() > len(sizes):
         return x
     context, own = here(), layout_of(x).sizes

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -10,6 +11,7 @@ from torch import Tensor
 
 from symshape.call import tensors_in
 from symshape.context import here
+from symshape.device import is_lazy
 from symshape.modes import watched
 from symshape.registry import function
 from symshape.symint import to_term
@@ -33,7 +35,12 @@ def composite(*functions: Any, when: Callable[[Tensor], bool] = is_dynamic) -> C
             kwargs = {_NUMPY_NAMES.get(name, name): value for name, value in kwargs.items()}
             if "out" in kwargs or not any(map(when, tensors_in([*args, *kwargs.values()]))):
                 return NotImplemented
-            return watched(body, *args, **kwargs)
+            try:
+                return watched(body, *args, **kwargs)
+            except TypeError:
+                if _accepts(body, args, kwargs):
+                    raise
+                return NotImplemented  # another spelling, which torch either knows or rejects
 
         function(*functions)(handler)
         return body
@@ -41,8 +48,16 @@ def composite(*functions: Any, when: Callable[[Tensor], bool] = is_dynamic) -> C
     return register
 
 
+def _accepts(body: Callable[..., Any], args: Any, kwargs: Any) -> bool:
+    try:
+        inspect.signature(body).bind(*args, **kwargs)
+    except TypeError:
+        return False
+    return True
+
+
 def on_xla_or_dynamic(tensor: Tensor) -> bool:
-    return tensor.is_xla or is_dynamic(tensor)
+    return is_lazy(tensor.device) or is_dynamic(tensor)
 
 
 def needs_gradient(tensor: Tensor) -> bool:

@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from symshape._compat import core
+from symshape.device import is_lazy
 from symshape.functions.broadcasting import require_equal
 from symshape.functions.buffers import at_capacity, capacities, cut_to, shared_size
 from symshape.functions.composite import composite, require_all
@@ -128,7 +129,7 @@ def ctc_loss(
     labels, steps, sizes = (
         at_capacity(rows, None, [count, *rows.shape[1:]]) for rows in (labels, steps, lengths)
     )
-    if x.is_xla:
+    if is_lazy(x.device):
         losses = _ByRecursion.apply(x, labels, steps, sizes, blank, zero_infinity)
     else:
         losses = aten.ctc_loss(x, labels, steps, sizes, blank, NONE, zero_infinity)

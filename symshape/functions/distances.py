@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from symshape._compat import core
+from symshape.device import is_lazy
 from symshape.functions.broadcasting import broadcast_to, common_sizes
 from symshape.functions.buffers import at_capacity, cut_to, shared_size
 from symshape.functions.composite import composite, is_known, on_xla_or_dynamic, spellings
@@ -21,7 +22,7 @@ _BY_PRODUCT, _DIRECTLY = 1, 2
 
 
 def _directly(a: Tensor, b: Tensor, p: float) -> Tensor:
-    if not a.is_xla:
+    if not is_lazy(a.device):
         return aten.cdist(a, b, p, _DIRECTLY)
     gaps = (a.unsqueeze(-2) - b.unsqueeze(-3)).abs()  # XLA runs cdist's backward on the host
     if p == 0 or not gaps.shape[-1]:

@@ -23,6 +23,8 @@ def _transform(
 ) -> Any:
     rank = func.__name__[-1]
     given = dict(zip(("n" if rank == "t" else "s", "dim", "norm"), args)) | options
+    lengths: Any
+    dims: Any
     if rank == "t":
         lengths, dims = [given.get("n")], [given.get("dim", -1)]
     else:

@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from symshape._compat import core
+from symshape.device import is_lazy
 from symshape.functions.broadcasting import require_equal
 from symshape.functions.composite import composite, require_all
 from symshape.functions.indexing import number
@@ -19,8 +20,8 @@ aten = torch.ops.aten
 
 
 def _upsample(name: str, input: Tensor, sizes: Any = None, *options: Any, **named: Any) -> Any:
-    *corners, factors = options or [None]
-    if named or (sizes is None) == (factors is None) or isinstance(factors, bool | float):
+    corners, factors = options[:-1], options[-1] if options else ()
+    if named or isinstance(factors, bool | float) or (sizes is None) == (not factors):
         return NotImplemented
     if sizes is None:
         sizes = [torch.sym_int(n * factor) for n, factor in zip(input.shape[2:], factors)]
@@ -94,6 +95,6 @@ def one_hot(input: Tensor, num_classes: int = -1) -> Any:
         return NotImplemented
     if isinstance(num_classes, int) and num_classes == -1:
         num_classes = number(input.max().clamp(min=0)) + 1
-    if not input.is_xla:  # which takes any index
+    if not is_lazy(input.device):  # which takes any index
         require_all((input >= 0) & (input < num_classes), "Class values must be in range")
     return (input[..., None] == torch.arange(num_classes, device=input.device)).long().contiguous()

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import collections
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -34,7 +34,7 @@ _SIGNATURES = {
         *(linalg.ldl_factor, linalg.ldl_factor_ex),
     ),
     "MN->": (
-        *(linalg.svd, linalg.svdvals, linalg.qr, linalg.pinv, linalg.matrix_rank, linalg.cond),
+        *(linalg.svd, linalg.qr, linalg.pinv, linalg.matrix_rank, linalg.cond),
         *(linalg.lu, linalg.lu_factor, linalg.lu_factor_ex),
         *spellings("svd", "qr", "geqrf", "pinverse"),
     ),
@@ -97,3 +97,32 @@ def _on_buffers(func: Callable[..., Any], signature: str, *args: Any, **options:
 for _signature, _functions in _SIGNATURES.items():
     for _function in _functions:
         composite(_function)(functools.partial(_on_buffers, _function, _signature))
+
+
+@composite(linalg.svdvals)
+def svdvals(A: Tensor) -> Any:
+    """Rows and columns of zeros add singular values of zero, which come last."""
+    if A.dim() < 2:
+        return NotImplemented
+    return cut_to(linalg.svdvals(at_capacity(A)), [*A.shape[:-2], torch.sym_min(*A.shape[-2:])])
+
+
+_OF_SINGULAR_VALUES = {"nuc": torch.sum, 2: torch.amax, -2: torch.amin}
+
+
+@composite(linalg.matrix_norm)
+def matrix_norm(
+    A: Tensor, ord: Any = "fro", dim: Any = (-2, -1), keepdim: bool = False, *, dtype: Any = None
+) -> Any:
+    if ord not in _OF_SINGULAR_VALUES or A.dim() < 2 or len(dim) != 2:
+        return NotImplemented
+    norms = _OF_SINGULAR_VALUES[ord](svdvals(A.movedim(dim, (-2, -1)).to(dtype or A.dtype)), -1)
+    return norms[..., None, None].movedim((-2, -1), dim) if keepdim else norms
+
+
+@composite(linalg.norm)
+def norm(A: Tensor, ord: Any = None, dim: Any = None, keepdim: bool = False, **options: Any) -> Any:
+    if dim is None and A.dim() == 2:
+        dim = (0, 1)
+    is_pair = isinstance(dim, Sequence) and len(dim) == 2
+    return matrix_norm(A, ord, dim, keepdim, **options) if is_pair else NotImplemented

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from symshape._compat import core
 from symshape.context import here
+from symshape.device import is_lazy
 from symshape.functions.broadcasting import require_equal
 from symshape.functions.composite import composite
 from symshape.symbolic.terms import ne, product
@@ -124,6 +125,8 @@ def batch_norm(
     eps: float,
     cudnn_enabled: bool = True,
 ) -> Any:
+    if input.dim() < 2:
+        core.check(input.numel() == 0, lambda: "expected an input with a dimension of channels")
     if input.dim() < 2 or not (training or running_mean is not None):
         return NotImplemented
     if training:
@@ -159,7 +162,9 @@ def instance_norm(
     return _affine(x, weight, bias, input, keeps_format=False)
 
 
-@composite(torch.group_norm, when=lambda x: is_dynamic(x) or (x.is_xla and type(x) is Tracked))
+@composite(
+    torch.group_norm, when=lambda x: is_dynamic(x) or (is_lazy(x.device) and type(x) is Tracked)
+)
 def group_norm(
     input: Tensor,
     num_groups: int,

@@ -12,6 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from symshape._compat import core
+from symshape.device import is_lazy
 from symshape.functions.buffers import at_capacity, cut_to
 from symshape.functions.composite import composite, on_xla_or_dynamic
 from symshape.functions.normalization import formatted_like
@@ -121,7 +122,7 @@ def _adaptive_pool(
     counts = _each(output_size, rank)
     if len(counts) != rank or input.dim() - rank not in (1, 2):
         return NotImplemented
-    if not (_has_dynamic_length(input, rank) or (input.is_xla and kind == "max")):
+    if not (_has_dynamic_length(input, rank) or (is_lazy(input.device) and kind == "max")):
         return NotImplemented
     core.check(math.prod(input.shape[-rank:]) > 0, lambda: "expected non-zero spatial sizes")
     values, indices, step = input, torch.zeros_like(input, dtype=torch.int64), 1

@@ -77,3 +77,9 @@ def attention_sizes(
         yield mask.shape[-1] == key.shape[0]
     if (mask := options.get("key_padding_mask")) is not None:
         yield from (a == b for a, b in zip(mask.shape[::-1], key.shape))
+
+
+@precondition(torch.linalg.vander)
+def several_powers(x: Tensor, *, N: Any = None) -> Iterator[Any]:
+    if N is None and x.dim():
+        yield x.shape[-1] > 1

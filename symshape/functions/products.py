@@ -130,7 +130,7 @@ def einsum(equation: str, operands: Any, path: Any = None) -> Tensor:
 
 
 @composite(core.variable_functions.tensordot)
-def tensordot(a: Tensor, b: Tensor, dims_a: Sequence[int], dims_b: Sequence[int]) -> Any:
+def tensordot(a: Tensor, b: Tensor, dims_a: list[int], dims_b: list[int]) -> Any:
     if len(dims_a) != len(dims_b):
         return NotImplemented
     count = len(dims_a)

@@ -11,6 +11,7 @@ import torch
 from symshape._compat.core import OpOverload
 from symshape.call import map_values
 from symshape.context import here
+from symshape.device import is_lazy
 from symshape.ops.resampling import resample
 from symshape.padded.broadcast import agree
 from symshape.padded.value import Padded
@@ -75,7 +76,7 @@ def by_plane(op: OpOverload, x: Padded, *args: Any) -> Any:
         return NotImplemented
     if ("pool" in name or "upsample" in name) and "adaptive" not in name:
         here().require(rank < 1 or x.sizes[rank - 1] > 0, f"{name}: expected at least one channel")
-    linear = x.data.is_xla and ("upsample" in name or "adaptive_avg" in name)
+    linear = is_lazy(x.device) and ("upsample" in name or "adaptive_avg" in name)
     return over_batch(functools.partial(resample, op) if linear else op, rank, x, *args)
 
 

@@ -38,7 +38,7 @@ def zero(op: OpOverload, x: Padded) -> Padded:
 
 
 def _leaves_device(source: Tensor, destination: torch.device | None) -> bool:
-    return source.is_xla and destination is not None and destination.type == "cpu"
+    return device.is_lazy(source.device) and destination is not None and destination.type == "cpu"
 
 
 def to_host(x: Tensor, cause: str) -> Tensor:

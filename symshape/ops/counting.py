@@ -28,7 +28,7 @@ aten = torch.ops.aten
 def _runs(
     rows: Padded, name: str, most: Any, ranking: Tensor | None
 ) -> tuple[Padded, Tensor, Padded]:
-    """For runs of equal rows in the order ``ranking``: the first rows, each row's run, the lengths."""
+    """For runs of equal rows in the order ``ranking``: first rows, each row's run, and lengths."""
     context, size, length = here(), rows.sizes[0], len(rows.data)
     if ranking is not None:
         rows = rows.like(take_rows(rows.data, 0, ranking))

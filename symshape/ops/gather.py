@@ -71,7 +71,7 @@ def _require_within(index: Padded, x: Padded, skip: int | None) -> None:
         if dim != skip and not context.holds(have <= most):
             context.require(
                 any_of(have <= most, eq(product(index.sizes), 0)),
-                f"Expected index {list(index.sizes)} to be no larger than {list(x.sizes)} in dimension {dim}",
+                f"Expected index {list(index.sizes)} to be no larger than {list(x.sizes)}",
             )
 
 
@@ -114,10 +114,10 @@ def _scatter_reduce(
 
 @rule(
     aten.scatter_reduce.two,
-    always=lambda x, dim, index, *_, **__: x.is_xla and x.ndim and index.ndim,
+    always=lambda x, dim, index, *_, **__: device.is_lazy(x.device) and x.ndim and index.ndim,
 )
 def scatter_reduce(op: OpOverload, x: Padded, *args: Any, **options: Any) -> Any:
-    return scatter(_scatter_reduce if x.data.is_xla else op, x, *args, **options)
+    return scatter(_scatter_reduce if device.is_lazy(x.device) else op, x, *args, **options)
 
 
 @rule(aten.scatter, aten.scatter_add.default)
@@ -139,8 +139,8 @@ def scatter(
     if isinstance(source, Padded):
         _require_within(index, source, None)
         source = fit(source.data, index.data.shape)
-    elif (
-        x.data.is_xla
+    elif device.is_lazy(
+        x.device
     ):  # whose own spreads a number over ``x``, which may be smaller than the index
         op, source = Tensor.scatter, x.data.new_full(index.data.shape, source)
     rows = safe.for_writing(index, x, dim)
@@ -164,7 +164,7 @@ def index_write(
         source = source.like(fit(source.data, replaced(x.data.shape, dim, len(index.data))))  # type: ignore[arg-type]
     rows = safe.for_writing(index, x, dim, wraps=fills)
     source = source.data if isinstance(source, Padded) else source
-    if op is aten.index_reduce.default and x.data.is_xla:
+    if op is aten.index_reduce.default and device.is_lazy(x.device):
         op, rows = _scatter_reduce, along(rows.long(), dim, x.ndim).expand(source.shape)
     return x.like(
         fit(op(safe.with_a_spare(x, dim), dim, rows, source, *args, **options), x.data.shape)

@@ -64,7 +64,7 @@ class _Advanced(NamedTuple):
 
 
 def _advanced(x: Padded, placed: dict[int, Padded]) -> _Advanced:
-    indices = {}
+    indices: dict[int, Padded] = {}
     for dim, index in placed.items():
         columns = [index]
         if index.dtype in _MASKS:
@@ -141,7 +141,7 @@ def index_put(
     room = safe.with_a_spare(x.like(safe.with_an_entry(x, [dim for dim, _ in others])), first)
     return x.like(
         fit(aten.index_put(room, found.arguments(data), values.data, accumulate), x.data.shape)
-    )  # type: ignore[arg-type]
+    )
 
 
 def _without_leading_ones(values: Padded, rank: int) -> Padded:

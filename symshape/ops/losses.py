@@ -74,7 +74,9 @@ def _with_ignored_padding(x: Padded, target: Padded, weight: Any, ignore: int) -
     classes = x.sizes[1] if weight is None else agree(x.sizes[1], weight.sizes[0])
     x, target = x.resized((shared[0], classes, *shared[1:])), target.resized(shared)
     labels = target.filled(ignore)
-    if x.dynamic(1) and not x.data.is_xla:  # so that the CPU still rejects a class that is padding
+    if x.dynamic(1) and not device.is_lazy(
+        x.device
+    ):  # so that the CPU still rejects a class that is padding
         labels = labels.masked_fill((labels >= x.count([1])) & (labels != ignore), x.data.shape[1])
     return x, target.like(labels), weight and weight.resized((classes,)).filled(0)
 

@@ -45,7 +45,7 @@ def nonzero(op: OpOverload, x: Padded) -> Padded:
     return Laid(Padded(data, (*places.sizes, x.ndim)), (1, 0))
 
 
-@rule(aten.nonzero_static.default, symbolic=True, always=lambda x, **_: x.is_xla)
+@rule(aten.nonzero_static.default, symbolic=True, always=lambda x, **_: device.is_lazy(x.device))
 def nonzero_static(op: OpOverload, x: Padded, *, size: Dim, fill_value: int = -1) -> Padded:
     here().require(size >= 0, "nonzero_static: 'size' must be an non-negative integer")
     selection, capacity = Selection(x, "nonzero_static"), here().capacity(size)
@@ -71,7 +71,7 @@ def masked_select(op: OpOverload, x: Padded, mask: Padded) -> Padded:
     return places.like(take_rows(x.data.reshape(-1), 0, places.data))
 
 
-@rule(aten.masked_scatter.default, always=lambda x, *_: x.is_xla)
+@rule(aten.masked_scatter.default, always=lambda x, *_: device.is_lazy(x.device))
 def masked_scatter(op: OpOverload, x: Padded, mask: Padded, source: Padded) -> Padded:
     if source.dtype != x.dtype:
         raise RuntimeError("masked_scatter: expected self and source to have same dtypes")

@@ -10,6 +10,7 @@ import torch
 from symshape._compat.core import OpOverload
 from symshape.call import Call
 from symshape.context import here
+from symshape.device import is_lazy
 from symshape.ops.reductions import for_summing, reduced_sizes, true_mean
 from symshape.padded.broadcast import agree
 from symshape.padded.value import Padded
@@ -45,7 +46,7 @@ def _normalized(
 
 def _has_own_kernel(x: Padded, dims: list[int]) -> bool:
     """Whether the device has a fused kernel, and no padding would enter its statistics."""
-    return not (x.data.is_xla or x.dynamic(dims))
+    return not (is_lazy(x.device) or x.dynamic(dims))
 
 
 @rule(aten.native_layer_norm.default, symbolic=True)
@@ -114,12 +115,15 @@ def layer_norm_backward(
 
 
 @intercept(aten.native_batch_norm.default)
-def with_viewed_statistics(op: OpOverload, x: Any, weight: Any, bias: Any, mean: Any, variance: Any, *rest: Any) -> Any:
-    """Its schema hides that it writes, so running statistics that are views need storing by hand."""
+def with_viewed_statistics(
+    op: OpOverload, x: Any, weight: Any, bias: Any, mean: Any, variance: Any, *rest: Any
+) -> Any:
+    """Its schema hides that it writes, so running statistics that are views are stored here."""
     tensors = (x, weight, bias, mean, variance)
     if Tracked not in (type(mean), type(variance)) or any(map(is_dynamic, tensors)):
         return NotImplemented
-    *inputs, new_mean, new_variance = (t if t is None else unwrap(t).data.clone() for t in tensors)
+    copies: list[Any] = [t if t is None else unwrap(t).data.clone() for t in tensors]
+    *inputs, new_mean, new_variance = copies
     results = op(*inputs, new_mean, new_variance, *rest)
     store(mean, new_mean)
     store(variance, new_variance)

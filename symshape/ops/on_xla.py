@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from symshape._compat.core import OpOverload
+from symshape.device import is_lazy
 from symshape.padded.broadcast import broadcast_sizes, expanded
 from symshape.padded.value import Padded
 from symshape.registry import rule
@@ -19,7 +20,7 @@ aten = torch.ops.aten
 
 def is_on_xla(x: Any, *args: Any, **options: Any) -> bool:
     """For ``rule(always=)``."""
-    return isinstance(x, Tensor) and x.is_xla
+    return isinstance(x, Tensor) and is_lazy(x.device)
 
 
 def logaddexp(a: Tensor, b: Tensor) -> Tensor:
@@ -40,7 +41,7 @@ _FORMULAS: dict[OpOverload, Callable[..., Tensor]] = {
 @rule(*_FORMULAS, always=is_on_xla)
 def by_formula(op: OpOverload, *operands: Padded) -> Any:
     dtype = operands[0].dtype
-    suits = all(isinstance(x, Padded) and x.data.is_xla and x.dtype == dtype for x in operands)
+    suits = all(isinstance(x, Padded) and is_lazy(x.device) and x.dtype == dtype for x in operands)
     if not (suits and dtype.is_floating_point):
         return NotImplemented
     sizes = broadcast_sizes(*(x.sizes for x in operands))

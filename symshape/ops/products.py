@@ -9,6 +9,7 @@ from torch import Tensor
 
 from symshape._compat.core import OpOverload
 from symshape.context import here
+from symshape.device import is_lazy
 from symshape.padded.broadcast import agree, expanded
 from symshape.padded.value import Padded
 from symshape.registry import decomposition, rule
@@ -46,7 +47,9 @@ def contract(op: OpOverload, *operands: Padded, **scales: Any) -> Padded:
         for x in addend
     ]
     factors = a.filled(0, -1), b.filled(0, across)
-    if a.data.is_xla and addend and (scales or op is aten.addmv.default):  # or it runs on the host
+    if (
+        is_lazy(a.device) and addend and (scales or op is aten.addmv.default)
+    ):  # or it runs on the host
         return Padded(_scaled_sum(plain[0], torch.matmul(*factors), **scales), sizes)
     if op is aten.vdot.default and not a.dtype.is_complex:
         op = aten.dot.default

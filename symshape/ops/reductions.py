@@ -12,6 +12,7 @@ from torch import Tensor
 from symshape._compat.core import OpOverload
 from symshape.call import map_values
 from symshape.context import here
+from symshape.device import is_lazy
 from symshape.layouts.layout import Sizes
 from symshape.layouts.views import wrap_dim
 from symshape.padded import strided
@@ -78,7 +79,7 @@ def reduce(op: OpOverload, x: Padded, *args: Any, **options: Any) -> Any:
         args = (dims, *args[1:])
     elif not args and op in (aten.amax.default, aten.amin.default):
         args = (dims,)
-    if op is aten.nansum.default and data.is_xla:
+    if op is aten.nansum.default and is_lazy(data.device):
         op, data = aten.sum.dim_IntList, data.masked_fill(data != data, 0)
         args = (dims, keepdim)
     result = op(data, *args, **options)

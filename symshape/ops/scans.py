@@ -23,7 +23,7 @@ aten = torch.ops.aten
 def _is_wrong_on_xla(x: Tensor, *args: Any, **options: Any) -> bool:
     """XLA accumulates booleans as booleans, and cannot compile an empty scan."""
     wide = x.is_floating_point() or x.is_complex() or x.dtype == torch.int64
-    return x.is_xla and not (wide and 0 not in layout_of(x).sizes)
+    return device.is_lazy(x.device) and not (wide and 0 not in layout_of(x).sizes)
 
 
 @rule(aten.cumsum.default, aten.cumprod.default, always=_is_wrong_on_xla)
@@ -44,7 +44,7 @@ def _doubling(data: Tensor, dim: int) -> Iterator[tuple[Tensor, Tensor]]:
 @rule(aten.logcumsumexp.default, always=is_on_xla)
 def logcumsumexp(op: OpOverload, x: Padded, dim: int) -> Padded:
     data = x.filled(0, wrap_dim(dim, x.ndim))
-    if not (data.is_xla and data.ndim and data.is_floating_point()):
+    if not (device.is_lazy(data.device) and data.ndim and data.is_floating_point()):
         return x.like(op(data, dim))
     for sources, inside in _doubling(data, dim):
         data = logaddexp(data, data.index_select(dim, sources).masked_fill(~inside, -math.inf))
@@ -55,7 +55,7 @@ def logcumsumexp(op: OpOverload, x: Padded, dim: int) -> Padded:
 def running_extreme(op: OpOverload, x: Padded, dim: int) -> Any:
     """As in eager, NaN beats every number, and the latest of equals wins."""
     data = x.filled(0, wrap_dim(dim, x.ndim))
-    if not (data.is_xla and data.ndim):
+    if not (device.is_lazy(data.device) and data.ndim):
         return [x.like(result) for result in op(data, dim)]
     holds = torch.ge if op is aten.cummax.default else torch.le
     indices = along(device.indices(data.shape[dim], data.device), dim, x.ndim).expand(data.shape)

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from symshape._compat.core import OpOverload
 from symshape.context import here
+from symshape.device import is_lazy
 from symshape.layouts.views import wrap_dim
 from symshape.ops.on_xla import is_on_xla
 from symshape.ops.reductions import highest, lowest, require_entries
@@ -26,7 +27,7 @@ aten = torch.ops.aten
 def order(x: Padded, dim: int, descending: bool = False) -> Tensor:
     """The stable order along ``dim``, with NaN as the largest value and padding last."""
     keys = x.data
-    if keys.is_xla and keys.is_floating_point():
+    if is_lazy(keys.device) and keys.is_floating_point():
         # XLA orders by bits, which puts -0 below 0 and some NaNs first.
         keys = keys.masked_fill(keys == 0, 0).masked_fill(keys != keys, math.nan)
     last = (

@@ -22,8 +22,8 @@ How each op in torch's own test database, `op_db`, fares with a dynamic dimensio
 ## Method
 
 - An op is one entry of `op_db`. It counts if it has a sample whose first tensor has a dimension.
-  Samples are float32 where the op supports that: up to {cpu_samples} an op on the CPU and {xla_samples} on XLA, spread
-  evenly over its list.
+  Samples are float32 where the op supports that: up to {cpu_samples} an op on the CPU and
+  {xla_samples} on XLA, spread evenly over its list.
 - That tensor's rows, along its first or last dimension, are hidden among three rows of NaN (for
   integers, the largest value). A mask selects them back out inside `track(padding="bound")`. The
   other arguments stay static.

@@ -13,7 +13,7 @@ OTHERS = """
     add div.floor_rounding where clamp cat stack flip roll repeat tril sort topk median quantile
     searchsorted cumsum cumprod cummin logcumsumexp var std_mean logsumexp linalg.vector_norm amax
     argmin softmax gather scatter_add scatter_reduce.mean index_add index_put masked_scatter
-    nonzero unique_consecutive matmul addmm cdist diag unfold reshape
+    nonzero unique_consecutive matmul bmm cdist diag unfold reshape
 """
 EVERYWHERE = [*OTHERS.split(), *(f"nn.functional.{name}" for name in LAYERS.split())]
 # XLA runs these on the host, or compiles them slowly.

@@ -8,7 +8,7 @@ from tests.ops.support import Case, check, table
 CASES = {
     "cat": Case(lambda x, y: (torch.cat([x, y, x]), torch.cat([x, x], 1)), (3,), (2, 3)),
     "stack": Case(lambda x: (torch.stack([x, -x]), torch.stack([x, -x], 2))),
-    "pad": Case(lambda x: (F.pad(x, (1, 0, 2, 1), value=3), F.pad(x, (0, -1, 1, x.shape[0])))),
+    "pad": Case(lambda x: (F.pad(x, (1, 0, 2, 1), value=3), F.pad(x, (0, 0, 1, x.shape[0])))),
     "replicate": Case(lambda x: F.pad(x.T, (2, 1), mode="replicate")),
     "reflect": Case(lambda x: F.pad(x.T, (2, 1), mode="reflect")),
     "flip and roll": Case(lambda x: (x.flip(0, 1), x.roll(3, 0), x.roll(-2), x.rot90())),

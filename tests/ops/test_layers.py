@@ -18,6 +18,12 @@ def attention(x):
     return F.scaled_dot_product_attention(heads, heads.sin(), heads.cos(), is_causal=True)
 
 
+def recurrent(x, *weights):
+    state = x.new_zeros(1, x.shape[0], 2)
+    layer = torch.lstm(x, (state, state), weights, False, 1, 0.0, True, False, True)
+    return *layer, *torch.lstm_cell(x[:, 0], (layer[1][0], layer[2][0]), *weights)
+
+
 def as_length(x):
     return x.permute(1, 2, 0)
 
@@ -52,6 +58,7 @@ CASES = {
     "group_norm": Case(lambda x, w: (F.group_norm(x, 2, w), F.instance_norm(x)), (4, 3), (4,)),
     "layer_norm": Case(lambda x, w: (F.layer_norm(x, (3,), w), F.rms_norm(x, (3,), w)), (3,), (3,)),
     "attention": Case(attention, (2, 4)),
+    "recurrent": Case(recurrent, (2, 3), (8, 3), (8, 2)),
     "activations": Case(lambda x: (F.glu(x), F.logsigmoid(x), x.logaddexp(-x)), (4,)),
     "distances": Case(
         lambda x, y: (torch.cdist(x, y), torch.cdist(y, x, 1), F.pdist(torch.cat([x, y]))),

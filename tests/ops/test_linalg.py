@@ -25,6 +25,7 @@ CASES = {
             *torch.linalg.slogdet(definite(x)),
         ]
     ),
+    "norms": Case(lambda x: [torch.linalg.norm(x, p) for p in ("nuc", 2, -2)], takes_none=False),
     "a chain": Case(lambda x, y: torch.linalg.multi_dot([y, x.T, x]), (3,), (2, 3)),
     "cross": Case(lambda x: torch.linalg.cross(x, x.cos())),
 }
