@@ -107,7 +107,7 @@ def svdvals(A: Tensor) -> Any:
     return cut_to(linalg.svdvals(at_capacity(A)), [*A.shape[:-2], torch.sym_min(*A.shape[-2:])])
 
 
-_OF_SINGULAR_VALUES = {"nuc": torch.sum, 2: torch.amax, -2: torch.amin}
+_OF_SINGULAR_VALUES: dict[Any, Any] = {"nuc": torch.sum, 2: torch.amax, -2: torch.amin}
 
 
 @composite(linalg.matrix_norm)

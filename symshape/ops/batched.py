@@ -58,9 +58,7 @@ def over_batch(op: Callable[..., Any], rank: int, *args: Any) -> Any:
             return here().capacity(value) if type(value) is Term else value
         value = value.resized((*batch, *value.sizes[rank:]))
         # Kernels trust indices and coordinates, so those may hold no garbage.
-        return (
-            value.data if value.dtype.is_floating_point and len(tensors) == 1 else value.filled(0)
-        )
+        return value.data if len(tensors) == 1 else value.filled(0)
 
     results = op(*map_values(plain, args))
     return map_values(lambda y: y if y is None else Padded(y, (*batch, *y.shape[rank:])), results)

@@ -44,13 +44,8 @@ _SIZED = (
     *(aten.empty_like, aten.zeros_like, aten.ones_like, aten.full_like, aten.fill.Scalar),
     *(aten.rand_like, aten.randn_like, aten.randint_like.default, aten.randint_like.low_dtype),
     *(aten.uniform, aten.normal_functional, aten.random, aten.exponential, aten.cauchy),
-    *(
-        aten.geometric,
-        aten.log_normal,
-        aten.bernoulli.p,
-        aten.scalar_tensor,
-        aten._efficientzerotensor,
-    ),
+    *(aten.geometric, aten.log_normal, aten.bernoulli.p),
+    *(aten.scalar_tensor, aten._efficientzerotensor),
 )
 
 

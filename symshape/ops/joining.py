@@ -94,7 +94,7 @@ def constant_pad(op: OpOverload, x: Padded, pad: Sequence[Dim], value: Any = 0) 
     for dim, before, after, size in _amounts(x, pad):
         kept = x.sizes[dim] - maximum(-before, 0) - maximum(-after, 0)
         here().require(kept >= 0, f"The padding {list(pad)} removes more than {x.sizes[dim]}")
-        if isinstance(before, int) and x.data.shape[dim] + before >= 0:
+        if isinstance(before, int) and x.data.numel() and x.data.shape[dim] + before >= 0:
             wanted = here().reserve(replaced(x.sizes, dim, size), x.dtype)[dim]
             amounts = [0, 0] * (x.ndim - 1 - dim) + [
                 before,

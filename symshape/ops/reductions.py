@@ -1,4 +1,4 @@
-"""Reductions and scans: padding becomes the identity, so it cannot change the result."""
+"""Reductions: padding becomes the identity, so it cannot change the result."""
 
 from __future__ import annotations
 
@@ -133,12 +133,10 @@ def spread(
 @rule(aten.logsumexp.default)
 def logsumexp(op: OpOverload, x: Padded, dim: Dims, keepdim: bool = False) -> Any:
     dims = reduced_dims(x, dim)
-    if x.dtype.is_complex or not x.data.numel():
-        return (
-            NotImplemented
-            if x.dtype.is_complex
-            else Padded(op(x.data, dim, keepdim), reduced_sizes(x, dims, keepdim))
-        )
+    if x.dtype.is_complex:
+        return NotImplemented
+    if not x.data.numel():
+        return Padded(op(x.data, dim, keepdim), reduced_sizes(x, dims, keepdim))
     data = x.like(x.data.to(torch.result_type(x.data, 1.0))).filled(-math.inf, dims)
     peak = data.amax(dims, keepdim=True)
     peak = peak.masked_fill(peak.abs() == math.inf, 0)  # XLA's own gives NaN for a row of -inf

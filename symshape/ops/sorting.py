@@ -30,18 +30,11 @@ def order(x: Padded, dim: int, descending: bool = False) -> Tensor:
     if is_lazy(keys.device) and keys.is_floating_point():
         # XLA orders by bits, which puts -0 below 0 and some NaNs first.
         keys = keys.masked_fill(keys == 0, 0).masked_fill(keys != keys, math.nan)
-    last = (
-        lowest(x.dtype)
-        if descending
-        else math.nan
-        if keys.is_floating_point()
-        else highest(x.dtype)
-    )
-    keys = x.like(keys).filled(last, dim)
+    largest = math.nan if keys.is_floating_point() else highest(x.dtype)
+    keys = x.like(keys).filled(lowest(x.dtype) if descending else largest, dim)
     keys = keys.to(torch.uint8) if keys.dtype == torch.bool else keys
-    return (
-        keys.sort(dim=dim, descending=descending, stable=True).indices + 0
-    )  # XLA's are int32 inside
+    # XLA's indices are int32 inside until something computes with them.
+    return keys.sort(dim=dim, descending=descending, stable=True).indices + 0
 
 
 @rule(aten.sort.default, aten.sort.stable)
