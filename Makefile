@@ -2,7 +2,11 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
-XLA := $(if $(filter Linux-x86_64,$(shell uname -s)-$(shell uname -m)),xla$(shell printf ,))
+HAS_XLA := $(filter Linux-x86_64,$(shell uname -s)-$(shell uname -m))
+EXTRAS := viz,dev
+ifneq ($(HAS_XLA),)
+EXTRAS := xla,$(EXTRAS)
+endif
 PYTEST := $(BIN)/pytest -q -n 2
 
 export PJRT_DEVICE ?= CPU
@@ -11,7 +15,7 @@ export PJRT_DEVICE ?= CPU
 
 $(VENV)/.installed: pyproject.toml
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install --quiet --editable ".[$(XLA)viz,dev]"
+	$(BIN)/pip install --quiet --editable ".[$(EXTRAS)]"
 	touch $@
 
 demo: $(VENV)/.installed
@@ -26,7 +30,7 @@ lint: $(VENV)/.installed
 # torch_xla reads its settings on import, so each needs a process of its own.
 test: lint
 	XLA_EXPERIMENTAL=nonzero:masked_select $(PYTEST)
-ifneq ($(XLA),)
+ifneq ($(HAS_XLA),)
 	env -u XLA_EXPERIMENTAL $(PYTEST) -m "core and xla"
 	env -u XLA_EXPERIMENTAL XLA_DISABLE_FUNCTIONALIZATION=1 $(PYTEST) -m "core and xla"
 endif

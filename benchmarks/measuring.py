@@ -22,7 +22,7 @@ def interleaved(works: dict[str, Callable[[], object]], rounds: int) -> dict[str
     return dict(zip(works, map(statistics.median, zip(*samples))))
 
 
-def _resident(field: str) -> int:
+def resident_bytes(field: str = "VmRSS") -> int:
     return int(re.search(rf"{field}:\s+(\d+)", Path("/proc/self/status").read_text())[1]) << 10
 
 
@@ -30,9 +30,9 @@ def peak_bytes(work: Callable[[], object]) -> int:
     """How far ``work`` raises the resident memory above where it started. For Linux."""
     ctypes.CDLL(None).malloc_trim(0)
     Path("/proc/self/clear_refs").write_text("5")
-    before = _resident("VmRSS")
+    before = resident_bytes()
     work()
-    return _resident("VmHWM") - before
+    return resident_bytes("VmHWM") - before
 
 
 def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:

@@ -12,6 +12,7 @@ import torch.nn.functional as F
 import symshape
 
 os.environ.setdefault("PJRT_DEVICE", "CPU")
+os.environ.pop("XLA_EXPERIMENTAL", None)  # under which the stock run raises
 HAS_XLA = importlib.util.find_spec("torch_xla") is not None
 if HAS_XLA:
     import torch_xla

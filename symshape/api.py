@@ -16,7 +16,7 @@ from symshape._compat import core
 from symshape.context import context_for
 from symshape.functions.host import plain_copy
 from symshape.inputs import dynamic
-from symshape.layouts.layout import Layout, mapped
+from symshape.layouts.public import Layout, published
 from symshape.padded.value import Padded
 from symshape.resuming import resumed
 from symshape.symbolic.terms import Term, to_sympy
@@ -37,7 +37,7 @@ def layout(tensor: Tensor) -> Layout:
     if not isinstance(tensor, Tensor):
         raise TypeError(f"layout() takes a tensor, not {type(tensor).__name__}")
     with resumed(tensor), core.no_functions():
-        return mapped(layout_of(native.adopted(tensor)), to_sympy)
+        return published(layout_of(native.adopted(tensor)))
 
 
 def _resolve(value: Any, kinds: tuple[type, ...], what: str) -> tuple[Any, Any]:

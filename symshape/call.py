@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -15,7 +15,6 @@ from symshape.symint import SYMBOLIC
 from symshape.tensor import Carrier, Tracked, is_forgotten_view, tracked
 
 _SEQUENCES = (list, tuple)
-_requires_grad = operator.attrgetter("requires_grad")
 _PLAIN_VALUES = {int, float, bool, type(None), str, torch.dtype, torch.layout}
 
 
@@ -55,6 +54,7 @@ class Call:
         "kwargs",
         "lazy",
         "numbers",
+        "row_major",
         "tensors",
         "tracked",
     )
@@ -67,14 +67,15 @@ class Call:
         self.numbers = False  # some number is
         self.carries = False  # gradients of the results need tracking
         self.lazy = False  # it runs on XLA
+        self.row_major = True  # every tensor is
         self._has_views = False  # some plain XLA tensor is a view
         self._survey(args)
         if kwargs:
             self._survey(kwargs.values())
         if self._has_views and any(map(is_forgotten_view, self.tensors)):
             self.args, self.kwargs = self.mapped(_adopted)
-            self.tracked = True
-            self.tensors = tensors_in([self.args, list(self.kwargs.values())])
+            self.tensors = []
+            self._survey([self.args, list(self.kwargs.values())])
 
     def _survey(self, values: Iterable[Any]) -> None:
         for value in values:
@@ -85,14 +86,17 @@ class Call:
                 self.tensors.append(value)
                 self.tracked = True
                 self.lazy |= value._storage.lazy
-                self.dynamic |= value._dynamic
+                self.dynamic |= value._layout.is_dynamic
+                self.row_major &= value._layout.is_row_major
                 self.carries |= value._scope is not None or value._storage.carries
             elif isinstance(value, Tensor):
                 self.tensors.append(value)
                 self.carries |= kind is Carrier
-                if value.is_xla:
+                if core.on_xla(value):
                     self.lazy = True
                     self._has_views |= core.base_of(value) is not None
+                elif self.row_major:
+                    self.row_major = value.layout is not torch.strided or value.is_contiguous()
             elif kind in _SEQUENCES:
                 self._survey(value)
             elif kind in SYMBOLIC:
@@ -104,6 +108,16 @@ class Call:
         kwargs = self.kwargs and dict(zip(self.kwargs, _map_items(function, self.kwargs.values())))
         return tuple(_map_items(function, self.args)), dict(kwargs)
 
+    def with_tensors(self, tensors: Sequence[Any]) -> tuple[Any, dict[str, Any]]:
+        """The arguments with these in place of its own tensors, in order."""
+        count = len(tensors)
+        if len(self.args) >= count and all(
+            map(operator.is_, self.args, self.tensors)
+        ):  # as most are
+            return (*tensors, *self.args[count:]), self.kwargs
+        supply = iter(tensors)
+        return self.mapped(lambda value: next(supply) if isinstance(value, Tensor) else value)
+
     def argument(self, position: int, name: str) -> Any:
         return self.args[position] if position < len(self.args) else self.kwargs.get(name)
 
@@ -113,7 +127,7 @@ class Call:
 
     def needs_gradient(self) -> bool:
         if torch.is_grad_enabled():
-            return any(map(_requires_grad, self.tensors))
+            return core.any_requires_grad(self.tensors)
         return core.in_custom_forward()
 
 

@@ -27,7 +27,7 @@ from symshape.symbolic.prover import Facts
 from symshape.symbolic.terms import Condition, Dim, Term
 from symshape.trace import Recorder
 
-_HEAVIEST = 400  # a term that weighs more is replaced by a symbol of its own
+_DEEPEST = 400  # a deeper term is replaced by a symbol of its own
 
 
 class _Local(threading.local):
@@ -180,7 +180,7 @@ class Context:
 
     def settle(self, value: Any) -> Any:
         """``value``, or a symbol equal to it if it has grown too deep to work with."""
-        if type(value) is not Term or value.weight <= _HEAVIEST or value.kind is not int:
+        if type(value) is not Term or value.depth <= _DEEPEST or value.kind is not int:
             return value
         used = self.scope.used_by(value)
         known = self.scope.on_host(value) if all(v.free for v in used) else None

@@ -29,7 +29,7 @@ def upload(value: Any, device: torch.device) -> Tensor:
 
 def download(tensor: Tensor) -> Tensor:
     """``tensor`` on the host. The rest of the pending work runs with it, so that none runs twice."""
-    if tensor.is_xla and xla.is_pending(tensor):
+    if core.on_xla(tensor) and xla.is_pending(tensor):
         alone = tracking_threads <= {threading.main_thread().ident}
         if alone and threading.current_thread() is threading.main_thread():
             xla.run_all_pending()

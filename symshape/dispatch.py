@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -13,7 +14,7 @@ from symshape.call import Call, map_values, tensors_in
 from symshape.context import here
 from symshape.registry import OpInfo
 from symshape.results import finish
-from symshape.symint import SYMBOLIC, to_term
+from symshape.symint import to_term
 from symshape.tensor import Tracked, fills_its_memory, mark_carrier, unwrap
 
 Reenter = Callable[..., Any]  # calls a function with tracking on again
@@ -106,7 +107,7 @@ def _compute(call: Call, reenter: Reenter) -> Any:
 def _static(call: Call) -> Any:
     op, args, kwargs = call.info.op, call.args, call.kwargs
     if call.tracked:
-        args, kwargs = call.mapped(lambda v: unwrap(v).data if type(v) is Tracked else v)
+        args, kwargs = call.with_tensors([unwrap(tensor).data for tensor in call.tensors])
     if call.lazy and "memory_format" in kwargs:  # that is ours to keep
         kwargs = kwargs | {"memory_format": None}
     result = op(*args, **kwargs)
@@ -129,15 +130,11 @@ def _dynamic(call: Call, reenter: Reenter) -> Any:
 
 
 def _by_rule(call: Call) -> Any:
-    scope, inputs = here().scope, []
-
-    def padded(value: Any) -> Any:
-        if isinstance(value, Tensor):
-            inputs.append(found := unwrap(value))
-            return found
-        return to_term(value, scope) if type(value) in SYMBOLIC else value
-
-    args, kwargs = call.mapped(padded)
+    inputs = list(map(unwrap, call.tensors))
+    args, kwargs = call.with_tensors(inputs)
+    if call.numbers:
+        as_terms = functools.partial(map_values, functools.partial(to_term, scope=here().scope))
+        args, kwargs = as_terms(args), dict(zip(kwargs, map(as_terms, kwargs.values())))
     assert call.info.rule is not None
     result = call.info.rule.run(call.info.op, *args, **kwargs)
     return result if result is NotImplemented else finish(call, result, [x.data for x in inputs])

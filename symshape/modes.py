@@ -21,6 +21,8 @@ from symshape.scope import Scope
 from symshape.symint import Resumable, is_ours
 from symshape.tensor import Carrier, Reentrant, Tracked, become
 
+_QUERIES = {id(op): query for op, query in QUERIES.items()}  # an op's own hash runs in Python
+
 
 @functools.lru_cache(maxsize=256)
 def _any_foreign(types: tuple[type, ...], hook: str) -> bool:
@@ -42,7 +44,7 @@ class DispatchMode(core.TorchDispatchMode):
         self.context = context
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if (query := QUERIES.get(op)) and type(args[0]) is Tracked:
+        if (query := _QUERIES.get(id(op))) and type(args[0]) is Tracked:
             return query(*args)
         if types and _any_foreign(types, "__torch_dispatch__"):
             return NotImplemented  # another subclass goes first, and its inner ops come back here

@@ -19,17 +19,20 @@ from symshape.tensor import Tracked, become, layout_of, unwrap, wrap
 
 
 def is_native(value: Any) -> bool:
-    return type(value) is Tensor and core.has_symbolic_sizes(value) and value.is_xla
+    return type(value) is Tensor and core.has_symbolic_sizes(value) and core.on_xla(value)
 
 
 def _any_native(values: Any) -> bool:
-    return any(is_native(v) or (type(v) in (list, tuple) and _any_native(v)) for v in values)
+    for value in values:
+        kind = type(value)
+        if (kind is Tensor and is_native(value)) or (kind in (list, tuple) and _any_native(value)):
+            return True
+    return False
 
 
 def adopt_arguments(context: Context, args: Any, kwargs: Any, types: Any) -> tuple[Any, Any, Any]:
-    with core.no_functions():
-        if not (_any_native(args) or (kwargs and _any_native(kwargs.values()))):
-            return args, kwargs, types
+    if not (_any_native(args) or (kwargs and _any_native(kwargs.values()))):
+        return args, kwargs, types
     with using(context):
         kwargs = {name: map_values(adopted, value) for name, value in kwargs.items()}
         return map_values(adopted, args), kwargs, (*types, Tracked)
@@ -86,7 +89,7 @@ def keep_writes(context: Context) -> None:
 
 def to_native(tensor: Tensor) -> Tensor:
     context = here()
-    if not (xla.HAS_NATIVE_DYNAMIC_SHAPES and tensor.is_xla):
+    if not (xla.HAS_NATIVE_DYNAMIC_SHAPES and core.on_xla(tensor)):
         raise context.error(
             "calls to_native, which needs a tensor on XLA, and XLA_EXPERIMENTAL=nonzero set before "
             "torch_xla is imported.\nUse symshape.materialize for a plain tensor of the true size."

@@ -9,7 +9,7 @@ from symshape import device
 from symshape._compat import core
 from symshape.context import here
 from symshape.layouts import access
-from symshape.layouts.layout import Layout, cannot_overlap, extent, is_empty, symbols_in
+from symshape.layouts.layout import Layout, cannot_overlap, extent, is_empty
 from symshape.padded.strided import addresses
 from symshape.padded.value import Padded
 from symshape.symbolic.terms import Condition, all_of, any_of, eq, maximum, memoised
@@ -47,16 +47,16 @@ def _collide_statically(target: Layout, source: Layout | None) -> bool:
 def _at_capacity(tensor: Tensor, view: Layout) -> Layout | None:
     """A view's static window on the padded buffer: what is apart there is apart at every size."""
     if type(tensor) is not Tracked:
-        return None if symbols_in(view) else view
+        return None if view.symbols else view
     context, (home, buffer) = here(), tensor._storage.current()
-    facts = context.facts(symbols_in(home) | symbols_in(view))
+    facts = context.facts(home.symbols | view.symbols)
     return access.window(home, tuple(buffer.shape), view, context.capacities(view.sizes), facts)
 
 
 def _refuse(tensor: Tensor, target: Layout, source: Layout | None, message: str) -> None:
     context = here()
     layouts = [target] if source is None else [target, source]
-    if not any(map(symbols_in, layouts)):
+    if not any(layout.symbols for layout in layouts):
         if _collide_statically(target, source):
             raise RuntimeError(message)
         return
@@ -81,7 +81,7 @@ def check_write(tensor: Tensor, sources: list[Tensor], repeats_allowed: bool) ->
     context, target = here(), layout_of(tensor)
     if 0 in target.sizes:
         return
-    if not repeats_allowed and not cannot_overlap(target, context.facts(symbols_in(target))):
+    if not repeats_allowed and not cannot_overlap(target, context.facts(target.symbols)):
         _refuse(tensor, target, None, _ITSELF)
     for other in sources:
         if memory_key(other) is not memory_key(tensor) or other.dtype != tensor.dtype:

@@ -41,14 +41,14 @@ class OpInfo:
     functional: OpInfo | None = None  # its twin that writes to nothing
 
 
-_infos: dict[OpOverload, OpInfo] = {}
+_infos: dict[int, OpInfo] = {}  # by id, because an op's own hash runs in Python
 
 # Python-level functions, taken before autograd and before torch asks for plain sizes.
 FUNCTIONS: dict[Any, tuple[Handler, ...]] = {}
 
 
 def info_of(op: OpOverload) -> OpInfo:
-    return _infos.get(op) or _infos.setdefault(op, _inspect(op))
+    return _infos.get(id(op)) or _infos.setdefault(id(op), _inspect(op))
 
 
 def _inspect(op: OpOverload) -> OpInfo:

@@ -9,9 +9,10 @@ import torch
 from torch import Tensor
 
 from symshape import probe
+from symshape._compat import core
 from symshape.call import Call, map_values
 from symshape.context import here
-from symshape.layouts.layout import Layout, dense, symbols_in
+from symshape.layouts.layout import Layout, dense
 from symshape.padded.value import Padded
 from symshape.records import Event
 from symshape.storage import Storage
@@ -34,25 +35,28 @@ def record(call: Call, layout: Layout, dtype: torch.dtype, buffer: Tensor | None
     """Remember where a symbolic layout first appeared."""
     context = here()
     events = context.scope.step.events
-    if layout not in events and len(events) < _MOST_EVENTS:
+    if len(events) < _MOST_EVENTS:
         inputs = tuple(layout_of(tensor) for tensor in call.tensors if type(tensor) is Tracked)
         shape = None if buffer is None else tuple(buffer.shape)
         name = call.info.name.removeprefix("aten::")
-        known = {symbol: context.scope.variables[symbol].known for symbol in symbols_in(layout)}
+        known = {symbol: context.scope.variables[symbol].known for symbol in layout.symbols}
         events[layout] = Event(name, context.site(), inputs, dtype, shape, known)
         context.recorder.step(context.scope.step)
 
 
 def allocate(call: Call, data: Tensor, layout: Layout) -> Tensor:
     """A tensor with the dense ``layout`` that owns ``data``: a plain one, if that can say it all."""
-    if symbols_in(layout):
-        record(call, layout, data.dtype, data)
-    elif not data.is_xla:
+    if layout.symbols:
+        scope = here().scope
+        if layout not in scope.step.events:
+            record(call, layout, data.dtype, data)
+        return wrap(Storage(data, layout, scope), layout, data.dtype)
+    if not core.on_xla(data):
         whole = data.untyped_storage().nbytes() == data.numel() * data.element_size()
         if whole and data.stride() == layout.strides:
             return data
         return data.new_empty_strided(layout.sizes, layout.strides).copy_(data)
-    elif 0 in layout.sizes or probe.is_row_major(layout):
+    elif 0 in layout.sizes or layout.is_row_major:
         return data
     return wrap(Storage(data, layout, here().scope), layout, data.dtype)
 

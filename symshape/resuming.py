@@ -91,7 +91,7 @@ def _resume_dispatch(op: Any, args: Any, kwargs: Any) -> Any:
 def _is_bare(value: Any) -> bool:
     if not xla.FUNCTIONALIZED or not isinstance(value, Tensor) or type(value) is Tracked:
         return False
-    return value.is_xla and not core.is_functional(value)
+    return core.on_xla(value) and not core.is_functional(value)
 
 
 Resumable.resume_function = staticmethod(_resume_function)

@@ -18,7 +18,7 @@ import torch
 
 from symshape import device, lowering
 from symshape.errors import CheckError
-from symshape.layouts.layout import Layout, mapped, symbols_in
+from symshape.layouts.layout import Layout, mapped
 from symshape.records import Step, Variable
 from symshape.symbolic import prover, terms
 from symshape.symbolic.evaluate import evaluate
@@ -116,7 +116,7 @@ class Scope(Knowledge):
     def layout_from(self, origin: Scope | None, layout: Layout) -> Layout:
         if origin is self or origin is None:
             return layout
-        return _renamed(layout, self._adopt(symbols_in(layout), origin))
+        return _renamed(layout, self._adopt(layout.symbols, origin))
 
     def restate_bounds(self, symbols: Iterable[str]) -> None:
         """Bring the bounds that reports show into line with the facts."""

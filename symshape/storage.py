@@ -8,8 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from symshape._compat import core
 from symshape.context import here
-from symshape.layouts.layout import Layout, dense, dense_order, symbols_in
+from symshape.layouts.layout import Layout, dense, dense_order
 from symshape.padded import strided
 from symshape.padded.value import Padded, fit
 from symshape.scope import Scope
@@ -27,9 +28,9 @@ class Storage:
     def __init__(
         self, buffer: Tensor, home: Layout, scope: Scope, owner: Tensor | None = None
     ) -> None:
-        self.buffer, self.home, self.lazy = buffer, home, buffer.is_xla
+        self.buffer, self.home, self.lazy = buffer, home, core.on_xla(buffer)
         self.owner = None if owner is None else weakref.ref(owner)
-        symbols = symbols_in(home)
+        symbols = home.symbols
         self.scope = scope if symbols else None
         self.leases = scope.leases(symbols) if symbols else ()
         self.carries = bool(symbols)  # gradients through it need tracking

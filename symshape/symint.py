@@ -233,7 +233,7 @@ def _apply(function: Callable[..., Any], *nodes: Node) -> Node:
     if scope is None:
         return Node(function(*(node.value for node in nodes)))
     value = function(*(scope.term_from(node.scope, node.value) for node in nodes))
-    if type(value) is Term and value.weight > 64:
+    if type(value) is Term and value.depth > 64:
         context = context or context_for(scope)
         value = context.simplify(value) if value.kind is int else context.settle(value)
     result = Node(value, scope, any(node.general for node in nodes))

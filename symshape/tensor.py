@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -14,11 +14,10 @@ from torch import Tensor
 from symshape._compat import core
 from symshape.context import here, local
 from symshape.layouts import views
-from symshape.layouts.layout import Layout, dense, is_ordered, symbols_in
+from symshape.layouts.layout import Layout, dense, is_ordered
 from symshape.padded.value import Padded
 from symshape.scope import Scope
 from symshape.storage import Storage
-from symshape.symbolic.terms import memoised
 from symshape.symint import Resumable, to_symint
 
 _CHANNELS_LAST = {torch.channels_last: (0, 2, 3, 1), torch.channels_last_3d: (0, 2, 3, 4, 1)}
@@ -60,8 +59,7 @@ class Tracked(Reentrant):
     resume_dispatch: Callable[..., Any]
     _layout: Layout
     _storage: Storage
-    _dynamic: bool
-    _leases: Sequence[Any]
+    _leases: list[Any] | None
     _shape: torch.Size | None
 
     @classmethod
@@ -115,35 +113,28 @@ def contiguity(tensor: Tracked, memory_format: Any = torch.contiguous_format) ->
     """A bool, or a ``SymBool`` if it turns on a size having one particular value above 1."""
     layout, scope = tensor._layout, tensor._scope
     order = format_order(memory_format, len(layout.sizes))
-    facts = scope.near(symbols_in(layout)) if scope else frozenset()
+    facts = scope.near(layout.symbols) if scope else frozenset()
     return order is not None and to_symint(is_ordered(layout, order, facts), scope)
 
 
 def wrap(storage: Storage, layout: Layout, dtype: torch.dtype) -> Tracked:
     """A tensor for ``layout``, which is in the running op's names."""
-    tensor = core.make_wrapper(Tracked, (1,) * len(layout.sizes), dtype, storage.buffer.device)
+    tensor = core.make_wrapper(
+        Tracked, (1,) * len(layout.sizes), dtype=dtype, device=storage.buffer.device
+    )
     bind(tensor, storage, layout)
     return tensor
 
 
 def bind(tensor: Tracked, storage: Storage, layout: Layout) -> None:
-    symbols, dynamic = _symbolic_parts(layout)
-    scope = here().scope if symbols else None
-    shared = scope is None or (layout is storage.home and scope is storage.scope)
+    if layout is storage.home and storage.scope is local.context.scope:  # type: ignore[union-attr]
+        scope, leases = storage.scope, None  # the storage has them
+    else:
+        scope = here().scope if layout.symbols else None
+        leases = scope and scope.leases(layout.symbols)
     tensor.__dict__.update(
-        _storage=storage,
-        _layout=layout,
-        _scope=scope,
-        _dynamic=dynamic,
-        _leases=() if shared else scope.leases(symbols),  # type: ignore[union-attr]
-        _shape=None,
+        _storage=storage, _layout=layout, _scope=scope, _leases=leases, _shape=None
     )
-
-
-@memoised
-def _symbolic_parts(layout: Layout) -> tuple[frozenset[str], bool]:
-    """The layout's symbols, and whether any is in its sizes."""
-    return symbols_in(layout), any(type(size) is not int for size in layout.sizes)
 
 
 def become(tensor: Tensor, other: Tensor) -> None:
@@ -161,7 +152,7 @@ def scope_of(tensor: Any) -> Scope | None:
 
 def is_dynamic(tensor: Any) -> bool:
     """Whether any of its sizes is symbolic."""
-    return type(tensor) is Tracked and tensor._dynamic
+    return type(tensor) is Tracked and tensor._layout.is_dynamic
 
 
 def mark_carrier(tensor: Tensor) -> None:
@@ -188,7 +179,7 @@ def layout_of(tensor: Tensor) -> Layout:
         if scope is None or scope is local.context.scope:  # type: ignore[union-attr]
             return tensor._layout
         return here().scope.layout_from(scope, tensor._layout)
-    if not tensor.is_xla:
+    if not core.on_xla(tensor):
         return _static_layout(tuple(tensor.shape), tensor.stride(), tensor.storage_offset())
     replayed = _replayed(tensor)
     return dense(tuple(tensor.shape)) if replayed is None else replayed[0]
@@ -223,7 +214,7 @@ def storage_of(tensor: Tensor) -> Storage:
     if type(tensor) is Tracked:
         return tensor._storage
     base = core.base_of(tensor)
-    if tensor.is_xla:
+    if core.on_xla(tensor):
         owner = tensor if base is None or _replayed(tensor) is None else base
         if type(owner) is Tracked:
             return owner._storage
@@ -245,7 +236,7 @@ def memory_key(tensor: Tensor) -> Any:
 
 def is_forgotten_view(tensor: Tensor) -> bool:
     """Whether it is a plain view on XLA, whose own strides and values may be wrong."""
-    return type(tensor) is not Tracked and tensor.is_xla and _replayed(tensor) is not None
+    return type(tensor) is not Tracked and core.on_xla(tensor) and _replayed(tensor) is not None
 
 
 def tracked(tensor: Tensor) -> Tracked:
@@ -253,7 +244,7 @@ def tracked(tensor: Tensor) -> Tracked:
     if type(tensor) is Tracked:
         return tensor
     twin = wrap(storage_of(tensor), layout_of(tensor), tensor.dtype)
-    _, conj, neg = (tensor.is_xla and _replayed(tensor)) or (
+    _, conj, neg = (core.on_xla(tensor) and _replayed(tensor)) or (
         None,
         tensor.is_conj(),
         tensor.is_neg(),
@@ -275,9 +266,15 @@ def unwrap(tensor: Tensor) -> Padded:
         if not is_forgotten_view(tensor):
             return Padded(tensor, tensor.shape, tensor)
         tensor = tracked(tensor)
-    layout = layout_of(tensor)
-    data = tensor._storage.read(layout, tensor.dtype)
-    return Padded(_flipped(tensor, data), layout.sizes, tensor)
+    storage, layout, scope = tensor._storage, tensor._layout, local.context.scope  # type: ignore[union-attr]
+    data = storage.buffer
+    is_whole = layout is storage.home and storage.scope is scope and tensor.dtype is data.dtype
+    if not (is_whole and data.shape == scope.capacities.get(layout.sizes)):
+        layout = layout_of(tensor)
+        data = storage.read(layout, tensor.dtype)
+    if tensor.is_conj() or tensor.is_neg():
+        data = _flipped(tensor, data)
+    return Padded(data, layout.sizes, tensor)
 
 
 def store(tensor: Tensor, data: Tensor) -> None:
@@ -291,5 +288,5 @@ def store(tensor: Tensor, data: Tensor) -> None:
 def fills_its_memory(tensor: Tensor) -> bool:
     if type(tensor) is Tracked:
         return tensor._layout == tensor._storage.home
-    whole = tensor.is_xla or tensor.untyped_storage().nbytes() == tensor.nbytes
+    whole = core.on_xla(tensor) or tensor.untyped_storage().nbytes() == tensor.nbytes
     return whole and core.base_of(tensor) is None

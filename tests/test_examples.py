@@ -22,8 +22,7 @@ def output_of(script, folder):
 
 
 @pytest.mark.xla
-def test_the_demo_compiles_once_and_reaches_the_same_loss(tmp_path, monkeypatch):
-    monkeypatch.delenv("XLA_EXPERIMENTAL", raising=False)  # under which the stock run raises
+def test_the_demo_compiles_once_and_reaches_the_same_loss(tmp_path):
     output = output_of(ROOT / "examples/masked_lm.py", tmp_path)
     stock, tracked = re.findall(r"(\d+) compiles.* final loss ([\d.]+)", output)
     assert int(tracked[0]) == 1 < int(stock[0])

@@ -216,6 +216,15 @@ def test_deep_expressions_and_hundreds_of_symbols():
     assert_matches_eager(program, torch.arange(-50.0, 250), padding="bound")
 
 
+def test_the_counts_of_a_hundred_experts_add_up():
+    x = torch.randn(512, 100)
+    with track(padding="bound", scalars=True, strict=True) as trace:
+        counts = torch.bincount(x.argmax(1), minlength=100).tolist()
+        assert symshape.prove(sum(counts) == 512) and symshape.prove(counts[3] + counts[70] <= 512)
+        joined = torch.cat(x.split(counts))
+    assert not trace.checks and torch.equal(materialize(joined), x)
+
+
 class Doubled(torch.autograd.Function):
     @staticmethod
     def forward(ctx, rows):

@@ -44,6 +44,7 @@ no_functions = private("torch._C", "DisableTorchFunction")
 no_subclass_functions = private("torch._C", "DisableTorchFunctionSubclass")
 _all_functions = private("torch._C", "_EnableTorchFunction")
 _function_mode_count = private("torch._C", "_len_torch_function_stack")
+any_requires_grad = private("torch._C", "_any_requires_grad")
 no_autocast = private("torch._C", "_DisableAutocast")
 no_autograd = private("torch._C", "_AutoDispatchBelowADInplaceOrView")
 no_dispatch_modes = private("torch.utils._python_dispatch", "_disable_current_modes")
@@ -72,7 +73,10 @@ to_functional = private("torch", "_to_functional_tensor")
 current_autograd_node = private("torch._C", "_current_autograd_node")
 _from_functional = private("torch", "_from_functional_tensor")
 _sync_functional = private("torch", "_sync")
-_make_wrapper = private("torch", "Tensor._make_wrapper_subclass")
+# A tensor with no data, whose TensorImpl asks Python for its sizes and strides.
+make_wrapper = functools.partial(
+    private("torch", "Tensor._make_wrapper_subclass"), dispatch_sizes_strides_policy="sizes"
+)
 _forward_grad_enabled = private("torch._C", "_is_fwd_grad_enabled")
 _has_kernel = private("torch._C", "_dispatch_has_kernel_for_dispatch_key")
 _has_any_kernel = private("torch._C", "_dispatch_has_computed_kernel_for_dispatch_key")
@@ -80,18 +84,11 @@ _has_any_kernel = private("torch._C", "_dispatch_has_computed_kernel_for_dispatc
 base_of: Callable[[torch.Tensor], torch.Tensor | None] = private(
     "torch._C", "TensorBase._base"
 ).__get__
+# torch's stubs lack `Tensor.is_xla`, and comparing devices is several times slower.
+on_xla: Callable[[torch.Tensor], bool] = private("torch._C", "TensorBase.is_xla").__get__
 has_symbolic_sizes = private("torch._C", "TensorBase._has_symbolic_sizes_strides").__get__
 replay_view = private("torch._C", "TensorBase._view_func_unsafe")
 _version = private("torch._C", "TensorBase._version").__get__
-
-
-def make_wrapper(
-    cls: type, sizes: tuple[int, ...], dtype: torch.dtype, device: torch.device
-) -> Any:
-    """A tensor with no data, whose ``TensorImpl`` asks Python for its sizes and strides."""
-    return _make_wrapper(
-        cls, sizes, dtype=dtype, device=device, dispatch_sizes_strides_policy="sizes"
-    )
 
 
 @contextlib.contextmanager

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from symshape import fallback, notes
+from symshape._compat import core
 from symshape.context import here, untracked
 from symshape.functions.autograd import Boundary
 from symshape.registry import function
@@ -69,14 +70,14 @@ def cpu(func: Func, x: Tensor, **options: Any) -> Any:
             if options
             else plain_copy(x, ".cpu()", to_host=True)
         )
-    if not x.is_xla:  # where the copy itself is what gets recorded
+    if not core.on_xla(x):  # where the copy itself is what gets recorded
         here().sync(".cpu()")
     return NotImplemented
 
 
 @function(Tensor.numpy, Tensor.__array__, Tensor.__dlpack__)
 def export(func: Func, x: Tensor, *args: Any, **kwargs: Any) -> Any:
-    if type(x) is Tracked or x.is_xla:
+    if type(x) is Tracked or core.on_xla(x):
         x = _on_host(x, ".numpy()").requires_grad_(x.requires_grad)
     elif not here().is_bookkeeping(x):
         here().sync(".numpy()")

@@ -19,7 +19,7 @@ from symshape.tensor import Tracked, is_dynamic
 
 aten = torch.ops.aten
 
-_NUMBERS: tuple[type, ...] = (int, float, complex, np.number, np.bool_, *SYMBOLIC)
+_NUMBERS: Any = (int, float, complex, np.number, np.bool_, *SYMBOLIC)
 _MASKS = (torch.bool, torch.uint8)
 
 
@@ -81,7 +81,7 @@ def _dims_taken(item: Any) -> int:
 
 def _apply_views(x: Tensor, items: Sequence[Any]) -> tuple[Tensor, list[Tensor | None]]:
     """``x`` after the integers, slices and new axes, and the tensors left to index it with."""
-    items = [_as_index(item, x) for item in items]
+    items = [item if type(item) in (int, slice) else _as_index(item, x) for item in items]
     spare = x.dim() - sum(map(_dims_taken, items))
     if spare < 0:
         raise IndexError(f"too many indices for tensor of dimension {x.dim()}")
@@ -90,12 +90,13 @@ def _apply_views(x: Tensor, items: Sequence[Any]) -> tuple[Tensor, list[Tensor |
     for item in items:
         if item is ...:
             dim, indices, spare = dim + spare, indices + [None] * spare, 0
+        elif type(item) is slice and item.start is item.stop is item.step is None:
+            dim, indices = dim + 1, [*indices, None]
         elif isinstance(item, slice):
             start, stop, step = map(number, (item.start, item.stop, item.step))
             if type(step) is int and step <= 0:
                 raise ValueError("step must be greater than zero")
-            if not (start is stop is step is None):
-                x = aten.slice.Tensor(x, dim, start, stop, 1 if step is None else step)
+            x = aten.slice.Tensor(x, dim, start, stop, 1 if step is None else step)
             dim, indices = dim + 1, [*indices, None]
         elif _dims_taken(item) == 0:
             x = x.unsqueeze(dim)

@@ -31,7 +31,7 @@ def set_data(func: Func, x: Tensor, value: Any) -> Any:
     if not isinstance(value, Tensor):
         return NotImplemented
     aliases = type(value) is Tracked or is_forgotten_view(value)
-    if type(x) is not Tracked and not aliases and not x.is_xla:
+    if type(x) is not Tracked and not aliases and not core.on_xla(x):
         return NotImplemented
     if type(x) is not Tracked and not aliases and (x.requires_grad or type(x) is not Tensor):
         return _set_plain_data(func, x, value)
@@ -61,7 +61,7 @@ def _set_plain_data(func: Func, x: Tensor, value: Tensor) -> None:
 @function(Tensor.untyped_storage)
 def untyped_storage(func: Func, x: Tensor) -> Any:
     """One object for all that alias. On XLA and under padding, it serves to compare and to ``set_``."""
-    if type(x) is not Tracked and not x.is_xla:
+    if type(x) is not Tracked and not core.on_xla(x):
         return NotImplemented
     with untracked():
         source = tracked(x)
@@ -73,7 +73,7 @@ def untyped_storage(func: Func, x: Tensor) -> Any:
 @function(Tensor.data_ptr)
 def data_ptr(func: Func, x: Tensor) -> Any:
     """Nothing to dereference: equal for tensors that start at the same element of one storage."""
-    if type(x) is not Tracked and not x.is_xla:
+    if type(x) is not Tracked and not core.on_xla(x):
         return NotImplemented
     with untracked():
         key, offset = memory_key(x), here().read(layout_of(x).offset, "data_ptr()")

@@ -76,6 +76,6 @@ def with_tensors(func: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         return NotImplemented
 
     def tensor(value: Any) -> Any:
-        return x.new_full((), value) if isinstance(value, (int, float, *SYMBOLIC)) else value
+        return x.new_full((), value) if type(value) in (int, float, *SYMBOLIC) else value
 
     return func(*map(tensor, args), **{name: tensor(value) for name, value in kwargs.items()})

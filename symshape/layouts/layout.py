@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol
-
-import sympy
 
 from symshape.symbolic import prover, terms
 from symshape.symbolic.prover import Facts
@@ -20,7 +19,7 @@ Sizes = tuple[Dim, ...]
 class Layout:
     """Sizes, strides and storage offset: element ``i`` lies at ``offset + sum(i * strides)``.
 
-    Entries are ints and terms inside symshape, and sympy expressions in what ``layout()`` returns.
+    Entries are ints and terms. Users see ``public.Layout`` instead.
     """
 
     sizes: tuple[Any, ...]
@@ -42,20 +41,24 @@ class Layout:
             and self.offset == other.offset
         )
 
+    # A layout that dispatch sees comes out of a cache, so each of these is worked out once.
+
+    @functools.cached_property
+    def symbols(self) -> frozenset[str]:
+        return terms.symbols_of((*self.sizes, *self.strides, self.offset))
+
+    @functools.cached_property
+    def is_dynamic(self) -> bool:
+        return Term in map(type, self.sizes)
+
+    @functools.cached_property
+    def is_row_major(self) -> bool:
+        entries = zip(self.sizes, self.strides, dense(self.sizes).strides)
+        return all(size == 1 or stride == wanted for size, stride, wanted in entries)
+
     @property
     def numel(self) -> Any:
-        one = sympy.S.One if isinstance(self.offset, sympy.Basic) else 1
-        return terms.product((one, *self.sizes))
-
-    def _repr_latex_(self) -> str:
-        sizes, strides = (
-            ", ".join(sympy.latex(terms.to_sympy(entry)) for entry in entries)
-            for entries in (self.sizes, self.strides)
-        )
-        return (
-            rf"$\text{{sizes }} \left({sizes}\right) \quad \text{{strides }} \left({strides}\right)"
-            rf" \quad \text{{offset }} {sympy.latex(terms.to_sympy(self.offset))}$"
-        )
+        return terms.product(self.sizes)
 
 
 class Judge(Protocol):
@@ -86,8 +89,9 @@ def mapped(layout: Layout, function: Callable[[Any], Any]) -> Layout:
 
 
 @memoised
-def symbols_in(layout: Layout) -> frozenset[str]:
-    return terms.symbols_of((*layout.sizes, *layout.strides, layout.offset))
+def interned(layout: Layout) -> Layout:
+    """The first layout that was equal to this one, with what it has cached."""
+    return layout
 
 
 @memoised

@@ -12,7 +12,6 @@ from symshape.layouts.layout import (
     assuming_sizes,
     dense,
     is_empty,
-    symbols_in,
 )
 from symshape.symbolic import prover, terms
 from symshape.symbolic.prover import Facts
@@ -82,13 +81,13 @@ def _restride(layout: Layout, sizes: Sizes, facts: Facts, hopeful: bool = False)
 
 def try_view(judge: Judge, layout: Layout, sizes: Sizes) -> Layout | None:
     """The view with ``sizes``, if there is one whatever values the symbols take."""
-    facts = judge.facts(symbols_in(layout) | terms.symbols_of(sizes))
+    facts = judge.facts(layout.symbols | terms.symbols_of(sizes))
     return _restride(layout, sizes, assuming_sizes(facts, layout.sizes, 1))
 
 
 def may_be_view(judge: Judge, layout: Layout, sizes: Sizes) -> bool:
     """Whether there might be such a view for some sizes above 1."""
-    facts = judge.facts(symbols_in(layout) | terms.symbols_of(sizes))
+    facts = judge.facts(layout.symbols | terms.symbols_of(sizes))
     facts = assuming_sizes(facts, layout.sizes + sizes, 2)
     return _restride(layout, sizes, facts, hopeful=True) is not None
 
@@ -97,7 +96,7 @@ def view_at_these_sizes(judge: Judge, layout: Layout, sizes: Sizes, cause: str) 
     """The view with ``sizes`` for the values that the symbols have, which are read."""
     if judge.decide(is_empty(layout.sizes), cause):
         return Layout(sizes, dense(sizes).strides, layout.offset)
-    symbols = map(terms.symbol, symbols_in(layout) | terms.symbols_of(sizes))
+    symbols = map(terms.symbol, layout.symbols | terms.symbols_of(sizes))
     return _restride(layout, sizes, frozenset(eq(s, judge.read(s, cause)) for s in symbols))
 
 

@@ -92,6 +92,8 @@ def slice_(
 
 def wrap_index(judge: Judge, index: Dim, size: Dim) -> Dim:
     """An index from 0, checked against ``size``."""
+    if isinstance(index, int) and isinstance(size, int) and -size <= index < size:
+        return index % size
     inside = all_of(index >= -size, index < size)
     judge.require(
         inside, f"index {index} is out of range for a dimension of size {size}", IndexError

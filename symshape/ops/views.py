@@ -14,11 +14,10 @@ from symshape._compat.core import OpOverload
 from symshape.call import Call, map_values
 from symshape.context import here
 from symshape.layouts import reshape, views
-from symshape.layouts.layout import Judge, Layout, dense, extent, is_empty, symbols_in
+from symshape.layouts.layout import Judge, Layout, dense, extent, interned, is_empty
 from symshape.mutation import rebind
 from symshape.padded import strided
 from symshape.padded.broadcast import agree
-from symshape.probe import is_row_major
 from symshape.registry import info_of, intercept, overloads
 from symshape.results import Laid, allocate, finish, record
 from symshape.storage import Storage
@@ -62,7 +61,7 @@ _IN_PLACE = ("as_strided", "squeeze", "t", "transpose", "unsqueeze")
 
 def _is_native(x: Tensor, *arguments: Any) -> bool:
     """Whether the device's own views will do: it has strides, and nothing is symbolic."""
-    return not (type(x) is Tracked or x.is_xla or _any_symbolic(arguments))
+    return not (type(x) is Tracked or core.on_xla(x) or _any_symbolic(arguments))
 
 
 def _any_symbolic(values: Any) -> bool:
@@ -104,7 +103,7 @@ def _alias(name: str, op: OpOverload, x: Tensor, *args: Any, **kwargs: Any) -> A
         storage.carries = True  # its backward calls as_strided again
 
     def one(layout: Layout) -> Tracked:
-        view = wrap(storage, layout, dtype)
+        view = wrap(storage, interned(layout), dtype)
         if (conj := x.is_conj() != (name == "_conj")) and dtype.is_complex:
             core.set_conj(view, conj)
         if x.is_neg() != (name == "_neg_view"):
@@ -132,9 +131,7 @@ def _view(name: str, op: OpOverload, x: Tensor, *args: Any, **kwargs: Any) -> An
 def _is_stealing_gradient(x: Tensor) -> bool:
     """``AccumulateGrad`` detaches a gradient to keep it, and a plain leaf's should be plain."""
     leaf = getattr(core.current_autograd_node(), "variable", None)
-    return (
-        leaf is not None and type(leaf) is not Tracked and not symbols_in(dense(layout_of(x).sizes))
-    )
+    return leaf is not None and type(leaf) is not Tracked and not dense(layout_of(x).sizes).symbols
 
 
 def _in_place(name: str, op: OpOverload, x: Tensor, *args: Any, **kwargs: Any) -> Any:
@@ -142,7 +139,7 @@ def _in_place(name: str, op: OpOverload, x: Tensor, *args: Any, **kwargs: Any) -
         return NotImplemented
     view = _alias(name, op, x, *args, **kwargs)
     if type(x) is not Tracked and name != "as_strided" and view._scope is None:
-        keeps_layout = is_row_major(view._layout) and fills_its_memory(x)
+        keeps_layout = view._layout.is_row_major and fills_its_memory(x)
         if keeps_layout or x.requires_grad:
             return op(x, *args, **kwargs)
     return rebind(x, view)

@@ -13,7 +13,7 @@ from symshape import device
 from symshape.context import here
 from symshape.layouts import access, cuts
 from symshape.layouts.cuts import Cut, inverse
-from symshape.layouts.layout import Layout, dense, dense_order, mapped, symbols_in
+from symshape.layouts.layout import Layout, dense, dense_order, mapped
 from symshape.padded.compact import take_rows, unravel
 from symshape.padded.value import Padded, along, fit
 
@@ -35,7 +35,7 @@ def _shaped(data: Tensor, shape: Any) -> Tensor:
 
 
 def _window(home: Layout, buffer: Tensor, view: Layout, shape: tuple[int, ...]) -> Layout | None:
-    symbols = symbols_in(home) | symbols_in(view)
+    symbols = home.symbols | view.symbols
     if not symbols:
         return view
     scope = here().scope

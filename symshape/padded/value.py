@@ -53,14 +53,14 @@ class Padded:
     ``source`` is the tensor that the user passed, if this is an argument.
     """
 
-    __slots__ = ("data", "sizes", "source")
+    __slots__ = ("data", "ndim", "sizes", "source")
 
     def __init__(
         self, data: Tensor, sizes: Iterable[Dim] | None = None, source: Any = None
     ) -> None:
         self.data = data
         self.sizes: Sizes = tuple(data.shape if sizes is None else sizes)
-        self.source = source
+        self.ndim, self.source = len(self.sizes), source
 
     def __repr__(self) -> str:
         return f"Padded(sizes={self.sizes}, buffer={tuple(self.data.shape)}, dtype={self.dtype})"
@@ -73,22 +73,22 @@ class Padded:
     def device(self) -> torch.device:
         return self.data.device
 
-    @property
-    def ndim(self) -> int:
-        return len(self.sizes)
-
     def dynamic(self, dims: int | Iterable[int] | None = None) -> list[int]:
         """Those of ``dims`` (by default, of all) that are dynamic, counted from 0."""
         sizes = self.sizes
         if dims is None or not sizes:
             return [dim for dim, size in enumerate(sizes) if type(size) is Term]
-        listed = (dims,) if isinstance(dims, int) else dims
-        return [dim % len(sizes) for dim in listed if type(sizes[dim]) is Term]
+        if isinstance(dims, int):
+            return [dims % len(sizes)] if type(sizes[dims]) is Term else []
+        return [dim % len(sizes) for dim in dims if type(sizes[dim]) is Term]
 
     def padding(self, dims: int | Iterable[int] | None = None) -> Tensor | None:
         """Where ``dims`` are padding, as a mask that broadcasts to ``data``. None if nowhere."""
+        dynamic = self.dynamic(dims)
+        if not dynamic:
+            return None
         scope, masks = here().scope, []
-        for dim in self.dynamic(dims):
+        for dim in dynamic:
             size, length = self.sizes[dim], self.data.shape[dim]
             assert isinstance(size, Term)
             if not (scope.is_exact(size) and scope.on_host(size) == length):

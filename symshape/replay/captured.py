@@ -5,7 +5,7 @@ from __future__ import annotations
 import collections
 import contextlib
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -71,6 +71,11 @@ class _Call:
         def key(leaf: Any) -> Any:
             if isinstance(leaf, Tensor):
                 return self.places[id(leaf)], guards.describe(leaf)
+            if not isinstance(leaf, Hashable):
+                raise TypeError(
+                    f"a captured function cannot take a {type(leaf).__name__}: pass tensors and "
+                    "hashable values, in tuples, lists and dicts"
+                )
             return type(leaf), leaf
 
         kinds = {tensor.device.type for tensor in self.tensors} - {"meta"}
@@ -191,7 +196,7 @@ def _inputs(
         # The trace saw copies, which lie at the start of memory of their own.
         given = [
             x
-            if x.is_xla or fills_its_memory(x) or (x.grad_fn is None and x.requires_grad)
+            if core.on_xla(x) or fills_its_memory(x) or (x.grad_fn is None and x.requires_grad)
             else x.clone()
             for x in arguments
         ]

@@ -22,7 +22,7 @@ from symshape.tensor import Tracked
 
 
 def describe(tensor: Tensor) -> Any:
-    strides = None if tensor.is_xla else tensor.stride()
+    strides = None if core.on_xla(tensor) else tensor.stride()
     return tensor.shape, strides, tensor.dtype, tensor.device, tensor.requires_grad
 
 

@@ -130,7 +130,7 @@ class Program:
         self.gradients = [(finder(tensor), ref) for tensor, ref in self._gradients]
         self.writes = [(self.sources[ref], ref) for ref in tape.backups]
         del self._new_grads, self._gradients
-        self.lazy = any(isinstance(value, Tensor) and value.is_xla for value in tape.values)
+        self.lazy = any(isinstance(value, Tensor) and core.on_xla(value) for value in tape.values)
         self.random = any(
             torch.Tag.nondeterministic_seeded in getattr(e.op, "tags", ()) for e in tape.entries
         )

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from symshape._compat import core
 from symshape.context import here
-from symshape.layouts.layout import Layout, dense, mapped, symbols_in
+from symshape.layouts.layout import Layout, dense, mapped
 from symshape.records import Variable
 from symshape.replay.tape import Ref, Tape
 from symshape.storage import Storage
@@ -43,7 +43,7 @@ class Results:
             if type(leaf) is Tracked:
                 home, buffer = leaf._storage.current()
                 recipe: Any = _View(tape.ref(buffer), home, layout_of(leaf), leaf.dtype)
-                used |= symbols_in(home) | symbols_in(recipe.layout)
+                used |= home.symbols | recipe.layout.symbols
             else:
                 recipe = to_term(leaf, scope) if is_ours(leaf) else tape.ref(leaf)
                 used |= terms.symbols_of([recipe])
@@ -109,7 +109,5 @@ def cotangent_for(result: Tensor, tape: Tape) -> tuple[Tensor, Ref]:
         )
     ref = tape.ref(data)
     return (
-        wrap(Storage(data, layout, here().scope), layout, data.dtype)
-        if symbols_in(layout)
-        else data
+        wrap(Storage(data, layout, here().scope), layout, data.dtype) if layout.symbols else data
     ), ref

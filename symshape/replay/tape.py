@@ -104,7 +104,7 @@ class Tape(core.TorchDispatchMode):
 
     def _run(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         given = tensors_in([args, list(kwargs.values())])
-        where = next((tensor.device for tensor in given if tensor.is_xla), None)
+        where = next((tensor.device for tensor in given if core.on_xla(tensor)), None)
         if where is not None:
             args = map_values(lambda value: self._uploaded(value, where), args)
         ref_args = map_values(self.ref, args)

@@ -15,15 +15,19 @@ import sympy
 
 def _multiples(dividend: sympy.Expr, divisor: sympy.Expr) -> tuple[sympy.Expr, sympy.Expr]:
     """Split ``dividend`` into ``quotient * divisor + rest``, without fractions."""
-    ratio = sympy.factor_terms(dividend) / sympy.factor_terms(divisor)
-    if all(sympy.denom(summand) == 1 for summand in sympy.Add.make_args(ratio)):
-        return sympy.expand_mul(ratio, deep=False), sympy.S.Zero
+    if divisor.is_Add:
+        ratio = sympy.factor_terms(dividend) / sympy.factor_terms(divisor)
+        if all(sympy.denom(summand) == 1 for summand in sympy.Add.make_args(ratio)):
+            return sympy.expand_mul(ratio, deep=False), sympy.S.Zero
+        return sympy.S.Zero, dividend
     whole, rest = [], []
     for summand in sympy.Add.make_args(dividend):
-        if not divisor.is_Add and sympy.denom(summand / divisor) == 1:
-            whole.append(summand / divisor)
-        else:
+        ratio = summand / divisor
+        factors = sympy.Mul.make_args(ratio)
+        if any((f.is_Rational and not f.is_Integer) or (f.is_Pow and f.exp < 0) for f in factors):
             rest.append(summand)
+        else:
+            whole.append(ratio)
     return sympy.Add(*whole), sympy.Add(*rest)
 
 

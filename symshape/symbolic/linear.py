@@ -74,13 +74,42 @@ class _System:
         return 1 + len(pairs)
 
 
+def _merged(rows: list[Form]) -> list[Form]:
+    """Replace variables that only ever appear as a sum, apart from their own bounds, by that sum.
+
+    It loses nothing, and makes a fact about hundreds of counts as cheap as one about two.
+    """
+    columns: dict[int, list[tuple[int, int]]] = collections.defaultdict(list)
+    limits: dict[tuple[int, int], int] = {}  # (variable, sign): sign * variable + limit >= 0
+    kept = []
+    for row in rows:
+        (variable, sign), *others = [item for item in row.items() if item[0] != ONE] or [(ONE, 0)]
+        if others or abs(sign) != 1 or variable == _GOAL:
+            for variable, coefficient in row.items():
+                columns[variable].append((len(kept), coefficient))
+            kept.append(row)
+        else:
+            limits[variable, sign] = min(row.get(ONE, 0), limits.get((variable, sign), math.inf))  # type: ignore[arg-type]
+    groups = collections.defaultdict(list)
+    for variable in {v for v, _ in limits}:
+        is_empty = limits.get((variable, 1), math.inf) + limits.get((variable, -1), math.inf) < 0
+        groups[variable if is_empty else tuple(columns[variable])].append(variable)
+    gone = {variable for group in groups.values() for variable in group[1:]}
+    return [{v: c for v, c in row.items() if v not in gone} for row in kept] + [
+        {group[0]: sign, ONE: sum(limits[v, sign] for v in group)}
+        for group in groups.values()
+        for sign in (1, -1)
+        if all((v, sign) in limits for v in group)
+    ]
+
+
 def supremum(goal: Form, rows: Iterable[Form]) -> tuple[Any, int]:
     """A bound above ``goal`` where each row is at least 0, and the work it took.
 
     The bound is ``-inf`` if the rows contradict each other.
     """
     system = _System()
-    for row in (*rows, {**goal, _GOAL: -1}):
+    for row in _merged([*rows, {**goal, _GOAL: -1}]):
         system.add(row)
     work = len(system.constants)
     while system.feasible and (left := [v for v in system.using if v != _GOAL]):

@@ -82,7 +82,7 @@ class _Problem:
     """One question, in linear form."""
 
     def __init__(self, facts: Facts) -> None:
-        self.facts = facts
+        self.facts, self.ranges = facts, _ranges(facts)
         self.known = _Formula()
         self.forms: dict[Term, Form] = {}
         self.effort = _EFFORT
@@ -102,11 +102,12 @@ class _Problem:
             return combine((args[0], self.form(terms.product(args[1:]))))
         if name == "Remainder" and type(args[1]) is int:
             return combine((1, self.form(args[0])), (-args[1], self.form(args[0] // args[1])))
-        self.forms[value] = form = {len(self.forms) + 1: 1}
-        low, high = _quick_bounds(value, self.facts)
-        for bound in (low > -math.inf and value >= low, high < math.inf and value <= high):
-            if bound is not False:
-                self.state(bound, self.known)
+        number = len(self.forms) + 1
+        self.forms[value] = form = {number: 1}
+        low, high = _quick_bounds(value, self.facts) if args else self.ranges.get(name, ANYTHING)
+        for sign, limit in ((1, -low), (-1, high)):
+            if limit < math.inf:
+                self.known.rows.append({number: sign, ONE: math.floor(limit)})
         for fact in self._definition(value, name, args):
             self.state(fact, self.known)
         return form
@@ -169,7 +170,7 @@ class _Problem:
     def supremum(self, goal: Dim, given: Condition = True) -> Any:
         # The question goes first, so that its own choices are split before the effort runs out.
         form = self.form(goal)
-        for fact in (given, *sorted(self.facts, key=_spelling)):
+        for fact in (given, *_relations(self.facts)):
             self.state(fact, self.known)
         return self._search(form, self.known.rows, self.known.choices, -math.inf)
 
@@ -189,9 +190,10 @@ class _Problem:
 
 
 @memoised
-def _spelling(fact: Term) -> tuple[int, str]:
-    """An order on facts that is the same in every process, so that answers are too."""
-    return fact.weight, repr(fact)
+def _relations(facts: Facts) -> list[Term]:
+    """The facts that are more than a symbol's range, in an order that every process agrees on."""
+    relations = (fact for fact in facts if _range_stated(fact) is None)
+    return sorted(relations, key=lambda fact: (fact.weight, repr(fact)))
 
 
 @memoised

@@ -41,6 +41,11 @@ class Term:
         self.symbols: frozenset[str] = frozenset(s.name for s in expr.free_symbols)
         self.weight = _weight(expr)
 
+    @property
+    def depth(self) -> int:
+        """Its weight, less what a mere sum of its symbols would have."""
+        return self.weight - 4 * len(self.symbols)
+
     def __repr__(self) -> str:
         return _spelled(self)
 
