@@ -57,9 +57,8 @@ def train(name, block):
             wait_device_ops()
         times.append(time.perf_counter() - start)
     compiles = f"{metrics.metric_data('CompileTime')[0]:3} compiles, " if HAS_XLA else ""
-    print(
-        f"{name:8} {compiles}{statistics.median(times) * 1e3:6.1f} ms a step, final loss {loss.item():.4f}"
-    )
+    milliseconds = statistics.median(times) * 1e3
+    print(f"{name:8} {compiles}{milliseconds:6.1f} ms a step, final loss {loss.item():.4f}")
 
 
 def show_layouts():
@@ -78,9 +77,7 @@ if __name__ == "__main__":
     if HAS_XLA:
         print(f"{STEPS} steps on XLA's {os.environ['PJRT_DEVICE']} device, each with a new mask.\n")
     else:
-        print(
-            "torch_xla is not installed: running the padded path on the CPU, which compiles nothing.\n"
-        )
+        print("torch_xla is not installed: running the padded path on the CPU instead.\n")
     train("stock", contextlib.nullcontext)
     train("tracked", lambda: symshape.track(padding="bound"))
     print()

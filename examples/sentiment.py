@@ -41,7 +41,6 @@ for sentence in SENTENCES:
         torch_xla.sync()
         torch.testing.assert_close(logits.cpu(), reference(**tokens).logits, rtol=1e-3, atol=1e-3)
     label = model.config.id2label[int(logits.cpu().argmax())]
-    print(
-        f"{tokens['input_ids'].shape[1]:2} tokens, {compiles() - before} compiles: {label}  {sentence}"
-    )
+    length = tokens["input_ids"].shape[1]
+    print(f"{length:2} tokens, {compiles() - before} compiles: {label}  {sentence}")
 print(f"The logits match eager's, with {compiles()} compiles in all.")

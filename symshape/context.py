@@ -141,7 +141,7 @@ class Context:
         high: Any = math.inf,
         known: int | None = None,
     ) -> Dim:
-        """A symbol for the 0-d ``value``, between terms or numbers. ``known`` comes from the host."""
+        """A symbol for the 0-d ``value``, with terms as bounds. ``known`` comes from the host."""
         scope = self.scope
         bounds = scope.bounds(low)[0], scope.bounds(high)[1]
         if bounds[0] == bounds[1]:
@@ -346,7 +346,7 @@ class Context:
         return shape
 
     def scalar(self, value: Any, where: torch.device) -> Any:
-        """``value`` as a 0-d tensor, not to be written to; or as a number, if that costs nothing."""
+        """``value`` as a 0-d tensor, not to be written to, or as a number if that is free."""
         if type(value) is not Term:
             return value
         if self.scope.is_exact(value) and not device.is_lazy(where):

@@ -28,7 +28,7 @@ def upload(value: Any, device: torch.device) -> Tensor:
 
 
 def download(tensor: Tensor) -> Tensor:
-    """``tensor`` on the host. The rest of the pending work runs with it, so that none runs twice."""
+    """``tensor`` on the host. All pending work runs with it, so that none runs twice."""
     if core.on_xla(tensor) and xla.is_pending(tensor):
         alone = tracking_threads <= {threading.main_thread().ident}
         if alone and threading.current_thread() is threading.main_thread():

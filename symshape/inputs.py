@@ -83,7 +83,7 @@ def _common_size(tensors: list[Tensor], dim: int, most: int) -> int:
     elif len(set(sizes)) > 1:
         problem = f"got tensors of sizes {sizes} in dimension {dim}.\nCall it once for each size."
     elif sizes[0] > most:
-        problem = f"got size {sizes[0]} in dimension {dim}, above max={most}.\nRaise max, or cut the input."
+        problem = f"got size {sizes[0]} in dimension {dim}, above max={most}.\nRaise max."
     else:
         return sizes[0]
     raise context.error(f"calls dynamic(), which {problem}", _BadInput)

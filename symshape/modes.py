@@ -115,9 +115,8 @@ class Tracking:
 
     def __init__(self, context: Context) -> None:
         self.context = context
-        self.mode = DispatchMode(
-            context
-        )  # torch frees a mode that only its stack holds, as it pops
+        # Held here, because torch crashes on popping a mode that only its stack holds.
+        self.mode = DispatchMode(context)
         self.exclusion = core.excluding_functionalize(True)
 
     def __enter__(self) -> None:

@@ -73,7 +73,7 @@ def _inspect(op: OpOverload) -> OpInfo:
 
 
 def _functional_twin(op: OpOverload) -> OpOverload | None:
-    """``add`` for ``add_`` and ``add.out``: the overload with the same inputs and no side effect."""
+    """``add`` for ``add_`` and ``add.out``: the same inputs, and no side effect."""
 
     def inputs(overload: OpOverload) -> list[str]:
         return [str(arg.type) for arg in core.schema(overload).arguments if not arg.is_out]

@@ -15,9 +15,9 @@ _ASKERS = r"(?<![\w.])(min|max)\(|is_contiguous\("
 
 _REMEDIES = {
     "len()": "len() must return a Python int. Write x.shape[0] to keep the size on the device.",
-    "int()": "A SymInt works as a size and as a number: leave it one. For range(n), "
-    "write torch.arange(n).",
-    "float()": "Write torch.sym_float(n), torch.sym_sqrt(n) or n ** 0.5, or use the SymInt as it is.",
+    "int()": "A SymInt works as a size and as a number: leave it one. Write torch.arange(n) for "
+    "range(n), and n ** 0.5 for math.sqrt(n).",
+    "float()": "Write torch.sym_float(n), torch.sym_sqrt(n) or n ** 0.5, which stay symbolic.",
     "bool()": f"A Python branch needs the answer. Select with torch.where instead. {_ASSUME}",
     "min()": "min() must compare its arguments. Write torch.sym_min(a, b).",
     "max()": "max() must compare its arguments. Write torch.sym_max(a, b).",

@@ -45,7 +45,7 @@ def record(call: Call, layout: Layout, dtype: torch.dtype, buffer: Tensor | None
 
 
 def allocate(call: Call, data: Tensor, layout: Layout) -> Tensor:
-    """A tensor with the dense ``layout`` that owns ``data``: a plain one, if that can say it all."""
+    """A tensor with the dense ``layout`` that owns ``data``: a plain one, where possible."""
     if layout.symbols:
         scope = here().scope
         if layout not in scope.step.events:

@@ -82,7 +82,7 @@ class Storage:
         return Storage(buffer.clone(), home, here().scope)
 
     def grow(self, numel: Any) -> None:
-        """Make room for ``numel`` elements, keeping those that are there. It is no longer shared."""
+        """Make room for ``numel`` elements, keeping those that are there, in memory of its own."""
         home, buffer = self.current()
         context = here()
         flat = _flattened(home, buffer).resized((numel,)).data.clone()

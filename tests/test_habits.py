@@ -56,7 +56,7 @@ def test_what_is_saved_loads_without_symshape(tmp_path):
         torch.save({"rows": rows, "loss": rows.sum()}, tmp_path / "saved.pt")
     script = (
         "import sys, torch; saved = torch.load(sys.argv[1], weights_only=True);"
-        "print({type(v) for v in saved.values()}, saved['rows'].tolist(), 'symshape' in sys.modules)"
+        "print(set(map(type, saved.values())), saved['rows'].tolist(), 'symshape' in sys.modules)"
     )
     run = subprocess.run(
         [sys.executable, "-c", script, tmp_path / "saved.pt"], capture_output=True, text=True

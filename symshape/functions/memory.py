@@ -60,7 +60,7 @@ def _set_plain_data(func: Func, x: Tensor, value: Tensor) -> None:
 
 @function(Tensor.untyped_storage)
 def untyped_storage(func: Func, x: Tensor) -> Any:
-    """One object for all that alias. On XLA and under padding, it serves to compare and to ``set_``."""
+    """One object for all that alias. It serves to compare and to ``set_``, not to read."""
     if type(x) is not Tracked and not core.on_xla(x):
         return NotImplemented
     with untracked():

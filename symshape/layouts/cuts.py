@@ -28,7 +28,7 @@ class Cut:
 
 @memoised
 def cut(window: Layout, length: int) -> Cut | None:
-    """The cut of a buffer of ``length`` elements that gives ``window``, unless strides interleave."""
+    """The cut of ``length`` elements that gives ``window``, unless its strides interleave."""
     moving = [d for d, n in enumerate(window.sizes) if n > 1 and window.strides[d]]
     dims = tuple(sorted(moving, key=lambda d: -window.strides[d]))
     if not dims:

@@ -88,7 +88,7 @@ def _placed(x: Tensor, storage: Storage, layout: Layout) -> Tracked:
     if not context.decide(needed * x.element_size() <= storage.nbytes, "resizing"):
         if storage.owner is not None and storage.buffer.numel() and storage.owner() is not x:
             raise context.error(
-                "grows the memory of a plain tensor through another tensor.\nResize that one, or a clone."
+                "grows the memory of a plain tensor through another.\nResize that one, or a clone."
             )
         storage.grow(-(-needed * x.element_size() // storage.buffer.element_size()))
     return wrap(storage, layout, x.dtype)
@@ -143,7 +143,7 @@ def set_storage(
         if memory.device.type == "xla" or core.has_no_data(memory):
             raise context.error(
                 "calls set_ with a storage that symshape cannot trace to a tensor.\n"
-                "Pass y.untyped_storage(), taken inside the block, or write x.set_(y.as_strided(...))."
+                "Pass y.untyped_storage(), taken in the block, or write x.set_(y.as_strided(...))."
             )
         if _is_native(op, x, offset, sizes, strides):
             return NotImplemented

@@ -1,4 +1,4 @@
-"""View ops, with their in-place, ``_copy``, ``_scatter`` and ``_backward`` forms, from one table."""
+"""View ops and their in-place, ``_copy``, ``_scatter`` and ``_backward`` forms, from a table."""
 
 from __future__ import annotations
 
@@ -90,7 +90,7 @@ def _derive(name: str, source: Layout, dtype: torch.dtype, args: Any, kwargs: An
 def require_inside(judge: Judge, storage: Storage, layout: Layout, dtype: torch.dtype) -> None:
     judge.require(
         any_of(is_empty(layout.sizes), extent(layout) * dtype.itemsize <= storage.nbytes),
-        f"setStorage: sizes {list(layout.sizes)}, strides {list(layout.strides)} and storage offset "
+        f"setStorage: sizes {list(layout.sizes)}, strides {list(layout.strides)} and offset "
         f"{layout.offset} are out of bounds for storage of size {storage.nbytes}",
     )
 

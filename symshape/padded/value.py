@@ -96,7 +96,7 @@ class Padded:
         return functools.reduce(operator.or_, masks) if masks else None
 
     def filled(self, value: Any, dims: int | Iterable[int] | None = None) -> Tensor:
-        """``data`` with ``value``, a number or a tensor that broadcasts, in the padding of ``dims``."""
+        """``data`` with ``value``, a number or a tensor, in the padding of ``dims``."""
         padding = self.padding(dims)
         if padding is None:
             return self.data

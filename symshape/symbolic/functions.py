@@ -11,6 +11,7 @@ from collections.abc import Callable
 from typing import Any
 
 import sympy
+from sympy.printing.precedence import PRECEDENCE
 
 
 def _multiples(dividend: sympy.Expr, divisor: sympy.Expr) -> tuple[sympy.Expr, sympy.Expr]:
@@ -31,50 +32,41 @@ def _multiples(dividend: sympy.Expr, divisor: sympy.Expr) -> tuple[sympy.Expr, s
     return sympy.Add(*whole), sympy.Add(*rest)
 
 
-class FloorDiv(sympy.Function):
-    """``a // b``."""
-
+class _Division(sympy.Function):
     is_integer = True
+    sign: str
 
     @classmethod
     def eval(cls, a: sympy.Expr, b: sympy.Expr) -> sympy.Expr | None:
         if b == 0:
             return None
-        if a == 0:
-            return a
-        if a.is_Integer and b.is_Integer:
-            return sympy.Integer(int(a) // int(b))
+        if a == 0 or (a.is_Integer and b.is_Integer):
+            quotient, rest = map(sympy.Integer, divmod(int(a), int(b)) if a != 0 else (0, 0))
+            return quotient if cls is FloorDiv else rest
         quotient, rest = _multiples(a, b)
-        return quotient + cls(rest, b) if quotient != 0 else None
+        if quotient == 0:
+            return None
+        return quotient + cls(rest, b) if cls is FloorDiv else cls(rest, b)
 
     def _sympystr(self, printer: Any) -> str:
-        a, b = (printer.parenthesize(arg, 60) for arg in self.args)
-        return f"({a}//{b})"
+        a, b = (printer.parenthesize(arg, PRECEDENCE["Pow"]) for arg in self.args)
+        return f"({a}{self.sign}{b})"
+
+
+class FloorDiv(_Division):
+    """``a // b``."""
+
+    sign = "//"
 
     def _latex(self, printer: Any, exp: str | None = None) -> str:
         a, b = map(printer._print, self.args)
         return rf"\left\lfloor\frac{{{a}}}{{{b}}}\right\rfloor" + (f"^{{{exp}}}" if exp else "")
 
 
-class Remainder(sympy.Function):
+class Remainder(_Division):
     """``a % b``, which has the sign of ``b``."""
 
-    is_integer = True
-
-    @classmethod
-    def eval(cls, a: sympy.Expr, b: sympy.Expr) -> sympy.Expr | None:
-        if b == 0:
-            return None
-        if a == 0:
-            return a
-        if a.is_Integer and b.is_Integer:
-            return sympy.Integer(int(a) % int(b))
-        quotient, rest = _multiples(a, b)
-        return cls(rest, b) if quotient != 0 else None
-
-    def _sympystr(self, printer: Any) -> str:
-        a, b = (printer.parenthesize(arg, 60) for arg in self.args)
-        return f"({a}%{b})"
+    sign = "%"
 
 
 class Where(sympy.Function):

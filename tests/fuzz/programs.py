@@ -122,9 +122,7 @@ def view(w):
         lambda: f".permute({rng.sample(range(rank), rank)})",
         lambda: f".unsqueeze({dim})",
         lambda: f".squeeze({dim})",
-        lambda: (
-            f".unsqueeze({dim}).expand({[-1] * (dim % (rank + 1))} + [{w.number(1, 3)}] + {[-1] * (rank - dim % (rank + 1))})"
-        ),
+        lambda: f".unsqueeze(0).expand([{w.number(1, 3)}] + {[-1] * rank}).movedim(0, {dim})",
         lambda: f".diagonal({rng.randint(-2, 2)}, {dim}, {other})",
         lambda: f".unfold({dim}, {rng.randint(1, 3)}, {rng.randint(1, 3)})",
         lambda: f".split({rng.randint(1, 3)}, {dim})[{rng.randint(-1, 1)}]",
@@ -195,7 +193,7 @@ def compute(w):
 
 
 def view_chain(rng):
-    """Views, ``as_strided`` and writes. Returns the writer, and how many lines precede the block."""
+    """Views, ``as_strided`` and writes. Also returns how many lines precede the block."""
     w = Writer(rng)
     w.base()
     for _ in range(rng.choice([0, 0, 1, 2])):
