@@ -27,8 +27,9 @@ def run(call: Call) -> Any:
     operands = list(map(unwrap, call.tensors))
     if not operands or call.info.depends_on_data:  # torch tags `equal` as pointwise
         return NotImplemented
-    sizes = broadcast_sizes(*[x.sizes for x in operands])
-    if any(x.sizes != sizes for x in operands):
+    sizes, *others = {x.sizes: None for x in operands}
+    if others:
+        sizes = broadcast_sizes(sizes, *others)
         context.reserve(sizes, operands[0].dtype)
         operands = [
             x if x.sizes == sizes[len(sizes) - x.ndim :] else stretched(x, sizes) for x in operands
@@ -38,10 +39,9 @@ def run(call: Call) -> Any:
     data = [x.data for x in operands]
     if call.info.name in _DIVIDING and not data[-1].is_floating_point() and not call.lazy:
         data[-1] = operands[-1].filled(1)
-    supply = iter(data)
-    args, kwargs = call.mapped(lambda value: next(supply) if isinstance(value, Tensor) else value)
+    args, kwargs = call.with_tensors(data)
     result = _with_numbers(call, args, kwargs, data) if call.numbers else op(*args, **kwargs)
-    if type(result) is not Tensor or any(result is x for x in data):
+    if type(result) is not Tensor or id(result) in map(id, data):
         return result if result is NotImplemented else finish(call, _sized(result, sizes), data)
     laid_out = probe.results(call) if len(sizes) > 1 else None
     return allocate(call, result, dense(sizes, laid_out[0].order if laid_out else None))

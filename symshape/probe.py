@@ -19,14 +19,13 @@ from symshape._compat import core
 from symshape._compat.core import OpOverload
 from symshape.call import Call, map_values, tensors_in
 from symshape.context import here
-from symshape.device import is_lazy
-from symshape.layouts.layout import Layout, Sizes, dense, dense_order, mapped, symbols_in
+from symshape.layouts.layout import Layout, Sizes, dense, dense_order, mapped
 from symshape.symbolic import prover, terms
 from symshape.symbolic.evaluate import evaluate
 from symshape.symbolic.prover import Facts
 from symshape.symbolic.terms import Term, eq, memoised
 from symshape.symint import SYMBOLIC, to_term
-from symshape.tensor import Tracked, layout_of
+from symshape.tensor import layout_of
 
 # Ops whose results are not row-major even when all their inputs are.
 _IRREGULAR = (
@@ -37,6 +36,9 @@ _IRREGULAR = (
 _ROW_MAJOR = {
     f"aten::{name}" for name in ("mm", "addmm", "bmm", "baddbmm", "index_select", "gather")
 }
+
+
+_CHANNELS_LAST = (torch.channels_last, torch.channels_last_3d)
 
 
 class _Operand(NamedTuple):
@@ -192,31 +194,14 @@ def _order(sizes: Sequence[Any], strides: Sequence[Any]) -> tuple[int, ...]:
     return tuple(sorted(range(len(sizes)), key=lambda d: (-strides[d], sizes[d] == 1)))
 
 
-@memoised
-def is_row_major(layout: Layout) -> bool:
-    strides = dense(layout.sizes).strides
-    return all(n == 1 or a == b for n, a, b in zip(layout.sizes, layout.strides, strides))
-
-
 def results(call: Call, dtypes: bool = False) -> tuple[Result, ...] | None:
     """Each result's stride order and dtype. None if all are row-major and ``dtypes`` is false."""
     info = call.info
     if not dtypes:
         if info.name in _ROW_MAJOR:
             return None
-        regular = all(
-            (type(t) is not Tracked and is_lazy(t.device)) or is_row_major(layout_of(t))
-            for t in call.tensors
-        )
-        formatted = call.kwargs.get("memory_format") in (
-            torch.channels_last,
-            torch.channels_last_3d,
-        )
-        if (
-            regular
-            and not formatted
-            and (not info.name.startswith(_IRREGULAR) or _few_indices(call))
-        ):
+        regular = call.row_major and call.kwargs.get("memory_format") not in _CHANNELS_LAST
+        if regular and (not info.name.startswith(_IRREGULAR) or _few_indices(call)):
             return None
     signature = _signature(call, _any_number if info.is_pointwise else _any_real)
     if info.name == "aten::_fft_c2r":  # which trusts its length, so that has to shrink too
@@ -261,6 +246,6 @@ def _sizes(op: OpOverload, signature: Any, facts: Facts) -> tuple[tuple[Any, ...
 def sizes(call: Call) -> tuple[Sizes, ...] | None:
     """Each result's sizes: an int, an input's size, or None. None if the meta kernel fails."""
     signature = _signature(call, _any_real)
-    symbols = frozenset().union(*(symbols_in(layout_of(tensor)) for tensor in call.tensors))
+    symbols = frozenset().union(*(layout_of(tensor).symbols for tensor in call.tensors))
     symbols |= terms.symbols_of(v.value for v in _leaves(signature) if isinstance(v, _Value))
     return _sizes(call.info.op, signature, here().facts(symbols))

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import contextlib
-import importlib
 import dataclasses
+import importlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -17,11 +17,11 @@ from symshape.api import materialize, track
 from symshape.context import active, here, untracked
 from symshape.device import is_lazy
 from symshape.errors import SymShapeError, SyncError
-from symshape.resuming import resumed
 from symshape.report import explain, text
 from symshape.report.page import Page, Section
 from symshape.report.traces import sync_section
 from symshape.report.transcript import Line, Transcript, first_difference
+from symshape.resuming import resumed
 from symshape.scope import Scope
 from symshape.symbolic import terms
 from symshape.symbolic.functions import FloorDiv, Remainder

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from symshape._compat import core
 from symshape.context import here
 from symshape.padded.broadcast import agree, broadcast_sizes
 from symshape.registry import function
@@ -97,14 +98,10 @@ _SPELLINGS = {
 
 @function(*_SPELLINGS)
 def elementwise(func: Func, *args: Any, **kwargs: Any) -> Any:
-    if Tracked not in map(type, args):
+    if Tracked not in map(type, args) or not core.any_requires_grad(*args):
         return NotImplemented
     tensors = [arg for arg in args if isinstance(arg, Tensor)]
-    if (
-        len(tensors) < 2
-        or not any(t.requires_grad for t in tensors)
-        or not any(map(is_dynamic, tensors))
-    ):
+    if len(tensors) < 2 or not any(map(is_dynamic, tensors)):
         return NotImplemented
     if len({layout_of(tensor).sizes for tensor in tensors}) == 1:
         return NotImplemented

@@ -22,7 +22,7 @@ from symshape.functions.composite import (
     spellings,
 )
 from symshape.registry import function
-from symshape.tensor import layout_of
+from symshape.tensor import Tracked, layout_of
 
 aten = torch.ops.aten
 
@@ -61,6 +61,21 @@ def matmul(input: Tensor, other: Tensor) -> Any:
     return aten._unsafe_view(
         _batched(a, batch).bmm(_batched(b, batch)), [*batch, *rows, b.shape[-1]]
     )
+
+
+@function(torch.matmul, Tensor.matmul, Tensor.__matmul__)
+def two_matrices(func: Any, *factors: Any, **options: Any) -> Any:
+    """The commonest case, without a second pass through the function mode."""
+    if (
+        options
+        or len(factors) != 2
+        or type(factors[0]) is not Tracked
+        or not isinstance(factors[1], Tensor)
+    ):
+        return NotImplemented
+    a, b = factors
+    plain = a.dim() == 2 and b.dim() == 2 and not (_is_dynamic_column(a) or _is_dynamic_column(b))
+    return a.mm(b) if plain else NotImplemented
 
 
 @composite(F.linear)

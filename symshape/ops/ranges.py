@@ -95,15 +95,8 @@ def clamp(op: OpOverload, x: Tensor, low: Any = None, high: Any = None) -> Value
 
 @annotation(
     *(aten.clone, aten.index.Tensor, aten.index_select, aten.gather, aten.masked_select, aten.flip),
-    *(
-        aten.roll,
-        aten.repeat,
-        aten.amax,
-        aten.amin,
-        aten.max.default,
-        aten.min.default,
-        aten.median.default,
-    ),
+    *(aten.roll, aten.repeat, aten.amax, aten.amin),
+    *(aten.max.default, aten.min.default, aten.median.default),
 )
 def rearranged(op: OpOverload, x: Tensor, *args: Any, **kwargs: Any) -> Values | None:
     return _hull(x)

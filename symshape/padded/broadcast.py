@@ -54,14 +54,15 @@ def _meet(dim: int, a: Dim, b: Dim) -> Dim:
     return context.settle(where(eq(a, 1), b, a))
 
 
-def broadcast_sizes(*all_sizes: Sizes) -> Sizes:
-    def pair(a: Sizes, b: Sizes) -> Sizes:
-        if a == b:
-            return a
-        a, b = (1,) * (len(b) - len(a)) + a, (1,) * (len(a) - len(b)) + b
-        return tuple(_meet(dim, *sizes) for dim, sizes in enumerate(zip(a, b)))
+def _pair(a: Sizes, b: Sizes) -> Sizes:
+    if a == b or not b:
+        return a
+    a, b = (1,) * (len(b) - len(a)) + a, (1,) * (len(a) - len(b)) + b
+    return tuple(map(_meet, range(len(a)), a, b))
 
-    return functools.reduce(pair, all_sizes, ())
+
+def broadcast_sizes(*all_sizes: Sizes) -> Sizes:
+    return functools.reduce(_pair, all_sizes) if all_sizes else ()
 
 
 def stretched(x: Padded, sizes: Sequence[Dim]) -> Padded:

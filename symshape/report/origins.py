@@ -10,11 +10,11 @@ import torch
 from torch import Tensor
 
 from symshape.context import context_for, untracked
-from symshape.layouts.layout import Layout, symbols_in
-from symshape.resuming import resumed
+from symshape.layouts.layout import Layout
 from symshape.records import Step
 from symshape.report.data import Report, Symbol
 from symshape.report.page import Item, Page, Section
+from symshape.resuming import resumed
 from symshape.scope import Scope, between
 from symshape.source import Site
 from symshape.storage import Storage
@@ -130,7 +130,7 @@ def _report(
 ) -> OriginReport:
     step = scope.step
     chain = _ancestors(layouts, step)
-    names = symbols_of(entries.values()).union(*map(symbols_in, chain))
+    names = symbols_of(entries.values()).union(*(layout.symbols for layout in chain))
     return OriginReport(
         subject,
         [Entry(name, str(value), _bounds(value, scope)) for name, value in entries.items()],

@@ -11,7 +11,7 @@ from matplotlib.figure import Figure
 from matplotlib.patches import Rectangle
 from torch import Tensor
 
-from symshape.layouts.layout import Layout, mapped, symbols_in
+from symshape.layouts.layout import Layout, mapped
 from symshape.report.origins import placement, spelled
 from symshape.scope import Scope
 from symshape.symbolic import prover, terms
@@ -36,7 +36,7 @@ def draw_view(tensor: Tensor, **values: int) -> Figure:
     if not isinstance(tensor, Tensor):
         raise TypeError(f"draw_view() takes a tensor, not {type(tensor).__name__}")
     scope, symbolic, home, storage = placement(tensor)
-    chosen, caption = _choose(symbols_in(symbolic) | symbols_in(home), values, scope)
+    chosen, caption = _choose(symbolic.symbols | home.symbols, values, scope)
     layout, home = (mapped(x, lambda v: evaluate(v, chosen.__getitem__)) for x in (symbolic, home))
     used, room = (
         numel * storage.buffer.element_size() // tensor.element_size()
