@@ -13,9 +13,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from symshape.device import is_lazy
 from symshape.functions.buffers import at_capacity, cut_to
 from symshape.functions.composite import composite
 from symshape.layouts.views import wrap_dim
+from symshape.registry import function
 
 
 def _transform(
@@ -46,3 +48,13 @@ def _transform(
 for _kind in ("fft", "ifft", "rfft", "irfft", "hfft", "ihfft"):
     for _function in (getattr(torch.fft, _kind + suffix) for suffix in ("", "2", "n")):
         composite(_function)(functools.partial(_transform, _function))
+
+
+@function(torch.stft, Tensor.stft)
+def stft(func: Callable[..., Any], *args: Any, **options: Any) -> Tensor:
+    """Eager transposes its result in place, which a plain tensor on XLA forgets."""
+    result = func(*args, **options)
+    if not is_lazy(result.device):
+        return result
+    dims = (-2, -1) if result.is_complex() else (-3, -2)
+    return result.transpose(*dims).contiguous().transpose(*dims)

@@ -14,15 +14,8 @@ aten = torch.ops.aten
 
 _UNTAGGED = (
     *("masked_fill", "floor_divide", "complex", "polar", "isreal", "rsub", "_conj_physical"),
-    *(
-        "__and__",
-        "__or__",
-        "__xor__",
-        "__lshift__",
-        "__rshift__",
-        "celu",
-        "native_dropout_backward",
-    ),
+    *("__and__", "__or__", "__xor__", "__lshift__", "__rshift__"),
+    *("celu", "native_dropout_backward"),
     *("log_sigmoid_forward", "log_sigmoid_backward", "rrelu_with_noise_backward"),
 )
 _ACTIVATIONS = (
