@@ -224,7 +224,9 @@ def test_a_warm_call_compiles_nothing_and_executes_once(padding):
     captured = symshape.capture(
         lambda x: torch.autograd.grad((x[x[:, 0] > 0] @ weight).mean(), weight), padding=padding
     )
-    captured(rows_with(20, "xla"))
+    with xla_counts() as first:
+        captured(rows_with(20, "xla"))
+    assert first.executions == (2 if padding == "bucket" else 1)  # the trace itself never runs
     x = rows_with(25, "xla")
     with xla_counts() as counts:
         captured(x)

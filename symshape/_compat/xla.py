@@ -117,8 +117,10 @@ def compiled(module: torch.fx.GraphModule, examples: Sequence[torch.Tensor]) -> 
 
     computed.xla_args = [b if x.ndim else b.reshape(()).clone() for b, x in zip(blanks, examples)]  # type: ignore[attr-defined]
     computed.parameters = tuple  # type: ignore[attr-defined]
+    seed = random_seed()
     with torch.no_grad():
         run = private("torch_xla._dynamo.dynamo_bridge", "extract_internal")(computed)
+    set_random_seed(seed)
     computed.xla_args = None  # type: ignore[attr-defined]
 
     def call(*inputs: torch.Tensor) -> Any:

@@ -63,6 +63,10 @@ class _Call:
         self.leaves, self.structure = core.tree_flatten((args, kwargs))
         self.tensors = list({id(x): x for x in self.leaves if isinstance(x, Tensor)}.values())
         self.places = {id(tensor): at for at, tensor in enumerate(self.tensors)}
+        kinds = ("cpu", "cuda", "xla")
+        self.casts = tuple(
+            (k, torch.get_autocast_dtype(k)) for k in kinds if torch.is_autocast_enabled(k)
+        )
 
     def is_symbolic(self) -> bool:
         return any(type(leaf) is Tracked or type(leaf) in SYMBOLIC for leaf in self.leaves)
@@ -78,11 +82,7 @@ class _Call:
                 )
             return type(leaf), leaf
 
-        kinds = {tensor.device.type for tensor in self.tensors} - {"meta"}
-        casts = tuple(
-            torch.is_autocast_enabled(k) and torch.get_autocast_dtype(k) for k in sorted(kinds)
-        )
-        return self.structure, tuple(map(key, self.leaves)), torch.is_grad_enabled(), casts
+        return self.structure, tuple(map(key, self.leaves)), torch.is_grad_enabled(), self.casts
 
     def apply(self, function: Callable[..., Any], *tensors: Tensor) -> Any:
         leaves = [tensors[self.places[id(x)]] if isinstance(x, Tensor) else x for x in self.leaves]
@@ -145,7 +145,8 @@ class Captured:
         program, is_fresh = self._program(call, traces)
         values, rewind = _inputs(program, call.tensors)
         try:
-            with torch.no_grad(), core.no_autocast():
+            # The graph has its casts already.
+            with torch.no_grad(), core.no_autocast() if call.casts else contextlib.nullcontext():
                 for segment in program.forward:
                     segment(values)
         except (IndexError, RuntimeError):
@@ -165,18 +166,9 @@ class Captured:
             for program in traces.programs:
                 if program.suits(call.tensors):
                     return program, False
-        rewind, watched = (
-            random_state(),
-            self._function if hasattr(self._function, "__closure__") else None,
-        )
+        rewind, traced = random_state(), functools.partial(call.apply, self._function)
         try:
-            program = Program(
-                functools.partial(call.apply, self._function),
-                call.tensors,
-                self._options,
-                traces.rooms,
-                watched,
-            )
+            program = Program(traced, call.tensors, self._options, traces.rooms, self._function)
         finally:
             rewind()
         traces.programs.appendleft(program)
@@ -193,15 +185,15 @@ def _inputs(
     with core.no_functions(), torch.no_grad():
         if program.writes:
             _refuse_aliases(program, arguments)
-        # The trace saw copies, which lie at the start of memory of their own.
-        given = [
-            x
-            if core.on_xla(x) or fills_its_memory(x) or (x.grad_fn is None and x.requires_grad)
-            else x.clone()
-            for x in arguments
-        ]
+        given = list(map(_laid_out_as_traced, arguments))
         values = {ref: source(given) for ref, source in program.sources.items()}
     return values, random_state() if program.random and program.rooms else lambda: None
+
+
+def _laid_out_as_traced(x: Tensor) -> Tensor:
+    """The trace saw copies, which start where their memory does. A leaf is needed for its grad."""
+    as_it_is = core.on_xla(x) or fills_its_memory(x) or (x.requires_grad and x.is_leaf)
+    return x if as_it_is else x.clone()
 
 
 def _refuse_aliases(program: Program, arguments: Sequence[Tensor]) -> None:
@@ -226,9 +218,8 @@ def _finish(program: Program, values: dict[Ref, Any], arguments: Sequence[Tensor
             saved = {ref: values[ref] for ref in program.saved if ref in values}
             results = [leaves[at] for at in program.cotangents]
             inputs = [source(arguments) for source, _ in program.gradients]
-            for at, result in zip(
-                program.cotangents, _Replayed.apply(program, saved, results, *inputs)
-            ):
+            joined = _Replayed.apply(program, saved, results, *inputs)
+            for at, result in zip(program.cotangents, joined):
                 leaves[at] = result
     return core.tree_unflatten(leaves, program.results.structure)
 

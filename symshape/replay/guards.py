@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import contextlib
+import dis
 import functools
 import threading
 from collections.abc import Callable, Iterator
-from types import CellType
+from types import CellType, CodeType
 from typing import Any
 
 import torch
@@ -48,10 +49,15 @@ def _is_empty(cell: Any) -> bool:
     return cell == CellType()  # which compares no contents
 
 
+@functools.lru_cache(maxsize=256)
+def _globals_read(code: CodeType) -> set[str]:
+    return {step.argval for step in dis.get_instructions(code) if step.opname == "LOAD_GLOBAL"}
+
+
 def closure_state(function: Any) -> Any:
     """Which tensors the function's free and global names stand for."""
     cells = [cell.cell_contents for cell in function.__closure__ or () if not _is_empty(cell)]
-    named = [function.__globals__.get(name) for name in function.__code__.co_names]
+    named = [function.__globals__.get(name) for name in _globals_read(function.__code__)]
     return [id(value) for value in cells + named if isinstance(value, Tensor)]
 
 

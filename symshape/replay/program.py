@@ -58,7 +58,7 @@ class Program:
     ) -> None:
         tape, context = Tape(), TracingContext(options, rooms)
         noted = guards.Guards(tape)
-        if watched is not None:
+        if hasattr(watched, "__closure__"):
             noted.watch(watched, guards.closure_state)
         copies = list(map(_stand_in, arguments))
         for copy in copies:
@@ -147,20 +147,16 @@ class Program:
             self.status,
             *(ref for _, ref in self.new_grads + self.writes),
         ]
-        self.backward = self._segments(backward, grads, tape, compiles)
+        self.backward = self._segments(backward, grads, compiles)
         self.saved = [ref for segment in self.backward for ref in segment.inputs] + grads
-        self.forward = self._segments(entries, wanted + self.saved, tape, compiles)
+        self.forward = self._segments(entries, wanted + self.saved, compiles)
 
-    def _segments(
-        self, entries: list[Entry], wanted: list[Any], tape: Tape, compiles: bool
-    ) -> list[Segment]:
+    def _segments(self, entries: list[Entry], wanted: list[Any], compiles: bool) -> list[Segment]:
         if not self.lazy:
             return [Segment(entries, wanted)] if entries else []
         on_host = [entry for entry in entries if entry.on_host]
-        main = Segment([entry for entry in entries if not entry.on_host], wanted)
         # An op that torch_xla runs on the host would be frozen into a compiled graph.
-        if compiles and main.outputs:
-            main.run = xla.compiled(main.module, [tape.values[ref.number] for ref in main.inputs])
+        main = Segment([entry for entry in entries if not entry.on_host], wanted, for_xla=compiles)
         return [Segment(on_host, wanted + main.inputs), main] if on_host else [main]
 
     def suits(self, arguments: Sequence[Tensor]) -> bool:

@@ -149,7 +149,9 @@ def _written(op: Any, args: Any, kwargs: dict[str, Any]) -> list[Tensor]:
 class Segment:
     """A stretch of the tape as a function. Its graph writes to none of its inputs."""
 
-    def __init__(self, entries: Sequence[Entry], wanted: Sequence[Ref]) -> None:
+    def __init__(
+        self, entries: Sequence[Entry], wanted: Sequence[Ref], for_xla: bool = False
+    ) -> None:
         graph, nodes = fx.Graph(), {}
         defined = {ref for entry in entries for ref in refs_in(entry.result)}
         used = (ref for entry in entries for ref in inputs_of(entry))
@@ -174,7 +176,11 @@ class Segment:
             )
         graph.output([nodes[ref] for ref in self.outputs])
         self.module = fx.GraphModule(torch.nn.Module(), graph)
-        self.run: Any = self.module.forward
+        self.run: Any = None if for_xla and self.outputs else self.module.forward
 
     def __call__(self, values: dict[Ref, Any]) -> None:
-        values.update(zip(self.outputs, self.run(*[values[ref] for ref in self.inputs])))
+        inputs = [values[ref] for ref in self.inputs]
+        if self.run is None:
+            # Not sooner: compiling launches all pending work, which would include the whole trace.
+            self.run = xla.compiled(self.module, inputs)
+        values.update(zip(self.outputs, self.run(*inputs)))
