@@ -4,7 +4,7 @@ import importlib.util
 
 if importlib.util.find_spec("matplotlib") is None:
     raise ModuleNotFoundError(
-        'symshape.viz draws with matplotlib. Install it with: pip install "symshape[viz]"',
+        'symshape.viz draws with matplotlib. In a clone, run: pip install ".[viz]"',
         name="matplotlib",
     )
 

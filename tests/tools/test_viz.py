@@ -116,7 +116,7 @@ def test_empty_trace_says_so():
 def test_missing_extra_is_named():
     program = "import sys; sys.modules['matplotlib'] = None; import symshape.viz"
     done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
-    assert 'pip install "symshape[viz]"' in done.stderr
+    assert 'pip install ".[viz]"' in done.stderr
 
 
 def test_example_makes_the_pictures_of_the_manual(tmp_path, monkeypatch, capsys):
