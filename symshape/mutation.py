@@ -104,7 +104,7 @@ def run_functionally(call: Call, compute: Callable[[Call], Any]) -> Any:
             _assign(target, value)
     returns = core.schema(info.op).returns
     returned: Any = own or targets
-    returned = None if not returns else returned[0] if len(returns) == 1 else tuple(returned)
+    returned = None if not returns else returned[0] if returns == 1 else tuple(returned)
     for target, source in changes:
         if type(target) is Tracked:
             rebind(target, source)

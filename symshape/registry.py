@@ -53,11 +53,7 @@ def info_of(op: OpOverload) -> OpInfo:
 
 def _inspect(op: OpOverload) -> OpInfo:
     arguments = core.schema(op).arguments
-    written = tuple(
-        (at, arg.name)
-        for at, arg in enumerate(arguments)
-        if arg.alias_info and arg.alias_info.is_write
-    )
+    written = tuple((at, arg.name) for at, arg in enumerate(arguments) if arg.is_written)
     tags = set(op.tags)
     twin = _functional_twin(op) if written else None
     return OpInfo(
@@ -76,7 +72,7 @@ def _functional_twin(op: OpOverload) -> OpOverload | None:
     """``add`` for ``add_`` and ``add.out``: the same inputs, and no side effect."""
 
     def inputs(overload: OpOverload) -> list[str]:
-        return [str(arg.type) for arg in core.schema(overload).arguments if not arg.is_out]
+        return [arg.type for arg in core.schema(overload).arguments if not arg.is_out]
 
     name = op.overloadpacket.__name__
     stem = f"__{name[3:]}" if name.startswith("__i") else name.removesuffix("_")

@@ -37,6 +37,7 @@ _REMEDIES = {
     "is_contiguous()": "Call contiguous() without asking first.",
     "reshape": "It is a view only at some sizes. Call contiguous() first.",
     "adopting a computed tensor": "Enter the block before torch_xla.sync() or a read computes it.",
+    "expand": "Its gradient depends on whether a size is 1. Let the next op broadcast instead.",
     "out=": "Leave out= out, and use the op's result.",
 }
 _NO_RULE = (

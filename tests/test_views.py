@@ -267,6 +267,14 @@ def test_a_view_that_is_legal_at_some_sizes(setting):
         )
 
 
+@pytest.mark.parametrize("floor", [11, 3])
+def test_the_gradient_of_expanding_a_size_that_may_be_one(setting, floor):
+    def program(x):
+        return x[x[:, 0] > floor].expand_as(x[x[:, 0] > 3]) * 2
+
+    assert_matches_eager(program, torch.arange(16.0).view(4, 4).requires_grad_(), **setting)
+
+
 def test_view_algebra_needs_no_tensor():
     judge, wanted = Context(None), torch.empty(4, 6)[1:, ::2].t().unflatten(1, (3, 1))
     layout = views.slice_(judge, views.slice_(judge, dense((4, 6)), 0, 1), 1, step=2)

@@ -7,7 +7,7 @@ import functools
 import importlib
 import types
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 
@@ -112,8 +112,29 @@ def in_custom_forward() -> bool:
     return not _forward_grad_enabled() and not torch.is_inference_mode_enabled()
 
 
-def schema(op: OpOverload) -> Any:
-    return op._schema
+class Argument(NamedTuple):
+    name: str
+    type: str
+    is_out: bool
+    is_written: bool
+
+
+class Schema(NamedTuple):
+    name: str
+    arguments: tuple[Argument, ...]
+    returns: int
+    is_mutable: bool
+
+
+@functools.lru_cache(maxsize=8192)
+def schema(op: OpOverload) -> Schema:
+    """A copy in Python, because torch's own rebuilds its lists on every access."""
+    found = op._schema
+    arguments = tuple(
+        Argument(a.name, str(a.type), a.is_out, bool(a.alias_info and a.alias_info.is_write))
+        for a in found.arguments
+    )
+    return Schema(found.name, arguments, len(found.returns), found.is_mutable)
 
 
 def is_composite(op: OpOverload) -> bool:
@@ -174,16 +195,23 @@ def is_dispatched(op: OpOverload) -> bool:
 
 def overload_for(op: OpOverload, args: Any, kwargs: Any) -> OpOverload | None:
     """An overload of ``op`` that takes as tensors those arguments that are tensors."""
+    values = (*args, *kwargs.values())
+    names = (*(argument.name for argument in schema(op).arguments[: len(args)]), *kwargs)
+    return _overload_taking(
+        op, frozenset(n for n, v in zip(names, values) if isinstance(v, torch.Tensor))
+    )
+
+
+@functools.lru_cache(maxsize=1024)
+def _overload_taking(op: OpOverload, tensors: frozenset[str]) -> OpOverload | None:
+    wanted = [argument.name for argument in schema(op).arguments]
     for name in (op._overloadname, *op.overloadpacket.overloads()):
         overload = getattr(op.overloadpacket, name or "default")
-        declared = overload._schema.arguments
-        if overload._schema.is_mutable or [a.name for a in declared[1:]] != [
-            a.name for a in op._schema.arguments[1:]
-        ]:
+        declared = schema(overload).arguments
+        if schema(overload).is_mutable or [a.name for a in declared[1:]] != wanted[1:]:
             continue
-        given = dict(zip((arg.name for arg in declared), args)) | kwargs
-        tensors = (arg for arg in declared if isinstance(given.get(arg.name), torch.Tensor))
-        if all("Tensor" in str(arg.type) for arg in tensors) and is_dispatched(overload):
+        fits = all("Tensor" in a.type for a, given in zip(declared, wanted) if given in tensors)
+        if fits and is_dispatched(overload):
             return overload
     return None
 

@@ -83,12 +83,12 @@ def with_dynamic_sizes(buffer: torch.Tensor, sizes: dict[int, torch.Tensor]) -> 
     return _computation(_build_dynamic)(buffer, *counts, dims=tuple(sizes))
 
 
-def _is_in_use() -> bool:
+def is_in_use() -> bool:
     return "torch_xla" in sys.modules and _binding("_xla_runtime_is_initialized")()
 
 
 def random_seed() -> int | None:
-    return _binding("_xla_get_rng_seed")("") if _is_in_use() else None
+    return _binding("_xla_get_rng_seed")("") if is_in_use() else None
 
 
 def set_random_seed(seed: int | None) -> None:
@@ -98,7 +98,7 @@ def set_random_seed(seed: int | None) -> None:
 
 def fallback_count() -> int:
     """How many ops torch_xla has run on the host so far."""
-    if not _is_in_use():
+    if not is_in_use():
         return 0
     names = (name for name in _binding("_xla_counter_names")() if name.startswith("aten::"))
     return sum(

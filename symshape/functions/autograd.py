@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from symshape._compat import core
+from symshape._compat import core, xla
 from symshape.context import here, untracked
 from symshape.modes import track_backward_from, watched
 from symshape.registry import function
@@ -23,7 +23,10 @@ def backward(func: Func, *args: Any, **kwargs: Any) -> Any:
     context = here()
     context.backward_site = context.site()
     context.graph_was_freed |= not (kwargs.get("retain_graph") or kwargs.get("create_graph"))
-    result = watched(core.body_of(func) or func, *args, **kwargs)
+    # XLA's autograd thread would let go of the step's tensors a moment after the backward returns.
+    # A sync in that moment takes them as outputs, and so compiles another graph.
+    with torch.autograd.set_multithreading_enabled(not xla.is_in_use()):
+        result = watched(core.body_of(func) or func, *args, **kwargs)
     return result and tuple(map(_plain_if_possible, result))
 
 

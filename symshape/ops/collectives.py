@@ -21,11 +21,11 @@ _NAMES = (
 
 @intercept(*(getattr(torch.ops.c10d, name) for name in _NAMES if torch.distributed.is_available()))
 def collective(op: OpOverload, *args: Any, **kwargs: Any) -> Any:
-    """They write later, in another thread, and their schemas do not say so: only plain memory will do."""
+    """They write later, and their schemas do not say so: only plain memory will do."""
     context = here()
     if any(type(tensor) is Tracked for tensor in tensors_in(args)):
         raise context.error(
-            f"passes a tracked tensor to {op}.\nPass symshape.materialize(x), which is a plain copy."
+            f"passes a tracked tensor to {op}.\nPass symshape.materialize(x), a plain copy."
         )
     context.read_checks()  # so that a failure here reaches no other rank's weights
     return NotImplemented

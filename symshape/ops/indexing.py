@@ -140,7 +140,10 @@ def index_put(
     data[first] = safe.for_writing(expanded(lead, shared), x, first, wraps=True)
     room = safe.with_a_spare(x.like(safe.with_an_entry(x, [dim for dim, _ in others])), first)
     return x.like(
-        fit(aten.index_put(room, found.arguments(data), values.data, accumulate), x.data.shape)
+        fit(
+            aten.index_put.default(room, found.arguments(data), values.data, accumulate),
+            x.data.shape,
+        )
     )
 
 

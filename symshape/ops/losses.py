@@ -63,6 +63,17 @@ def entrywise(op: OpOverload, *args: Any) -> Any:
     return mean(op, losses) if reduction == _MEAN else losses.filled(0).sum()
 
 
+@rule(aten.smooth_l1_loss_backward.default)
+def smooth_l1_backward(
+    op: OpOverload, grad: Padded, x: Padded, y: Padded, reduction: int, beta: float
+) -> Any:
+    """A rule as well as a decomposition, because detectors call it on every step."""
+    if x.sizes != y.sizes or grad.sizes not in ((), x.sizes) or not beta:
+        return NotImplemented
+    scale = grad.data / x.count() if reduction == _MEAN else grad.data
+    return x.like(((x.data - y.data) / beta).clamp(-1, 1) * scale)
+
+
 def _with_ignored_padding(x: Padded, target: Padded, weight: Any, ignore: int) -> Any:
     """Padded targets become ignored ones, which eager leaves out of the sum and of the count."""
     if x.ndim != target.ndim + 1 or x.ndim < 2:

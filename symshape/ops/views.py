@@ -21,9 +21,17 @@ from symshape.padded.broadcast import agree
 from symshape.registry import info_of, intercept, overloads
 from symshape.results import Laid, allocate, finish, record
 from symshape.storage import Storage
-from symshape.symbolic.terms import any_of
+from symshape.symbolic.terms import any_of, eq
 from symshape.symint import SYMBOLIC, to_term
-from symshape.tensor import Tracked, fills_its_memory, layout_of, storage_of, unwrap, wrap
+from symshape.tensor import (
+    Tracked,
+    fills_its_memory,
+    is_dynamic,
+    layout_of,
+    storage_of,
+    unwrap,
+    wrap,
+)
 
 aten = torch.ops.aten
 
@@ -98,6 +106,10 @@ def require_inside(judge: Judge, storage: Storage, layout: Layout, dtype: torch.
 def _alias(name: str, op: OpOverload, x: Tensor, *args: Any, **kwargs: Any) -> Any:
     storage = storage_of(x)
     layouts, dtype = _derive(name, layout_of(x), x.dtype, args, kwargs)
+    if name == "expand" and x.requires_grad and torch.is_grad_enabled():
+        for old, new in zip(layout_of(x).sizes[::-1], layouts.sizes[::-1]):
+            if old not in (1, new):  # autograd has to know whether to sum
+                here().decide(eq(old, new), "expand")
     if name == "as_strided":
         require_inside(here(), storage, layouts, dtype)
         storage.carries = True  # its backward calls as_strided again
@@ -190,7 +202,8 @@ def _scatter(name: str, op: OpOverload, x: Tensor, source: Tensor, *args: Any) -
 
 
 def _backward(name: str, op: OpOverload, grad: Tensor, sizes: Any, *args: Any) -> Any:
-    if _is_native(grad, sizes, *args):
+    static = not (is_dynamic(grad) or _any_symbolic((sizes, *args)))
+    if _is_native(grad, sizes, *args) or (static and name == "select"):  # which XLA gets right
         return NotImplemented
     context = here()
     layout = dense(tuple(to_term(size, context.scope) for size in sizes))

@@ -45,7 +45,7 @@ class Transcript(core.TorchDispatchMode):
         return result
 
     def _write(self, op: Any, args: Any, kwargs: Any, result: Any) -> None:
-        types = {argument.name: str(argument.type) for argument in core.schema(op).arguments}
+        types = {argument.name: argument.type for argument in core.schema(op).arguments}
         given = [
             self._spelled(value)
             for name, value in (*zip(types, args), *kwargs.items())
