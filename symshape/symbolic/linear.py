@@ -80,8 +80,8 @@ def _merged(rows: list[Form]) -> list[Form]:
     It loses nothing, and makes a fact about hundreds of counts as cheap as one about two.
     """
     columns: dict[int, list[tuple[int, int]]] = collections.defaultdict(list)
-    limits: dict[tuple[int, int], int] = {}  # (variable, sign): sign * variable + limit >= 0
-    kept = []
+    limits: dict[tuple[int, int], Any] = {}  # (variable, sign): sign * variable + limit >= 0
+    kept: list[Form] = []
     for row in rows:
         (variable, sign), *others = [item for item in row.items() if item[0] != ONE] or [(ONE, 0)]
         if others or abs(sign) != 1 or variable == _GOAL:
@@ -89,7 +89,7 @@ def _merged(rows: list[Form]) -> list[Form]:
                 columns[variable].append((len(kept), coefficient))
             kept.append(row)
         else:
-            limits[variable, sign] = min(row.get(ONE, 0), limits.get((variable, sign), math.inf))  # type: ignore[arg-type]
+            limits[variable, sign] = min(row.get(ONE, 0), limits.get((variable, sign), math.inf))
     groups = collections.defaultdict(list)
     for variable in {v for v, _ in limits}:
         is_empty = limits.get((variable, 1), math.inf) + limits.get((variable, -1), math.inf) < 0
