@@ -37,11 +37,19 @@ class Resumable:
     In a block the hook is hidden, because it keeps torch from parsing ``zeros(n, 2)``.
     """
 
+    node: Node
     resume_function: Callable[..., Any]  # set by `resuming`, which is a layer above
 
     @_OutsideBlocks
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         return Resumable.resume_function(func, types, args, kwargs or {})
+
+    def __deepcopy__(self, memo: Any) -> Any:
+        return self
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Saved as the plain number, which loads without symshape."""
+        return self.node.pytype, (self.node.read("saving"),)
 
 
 class SymInt(Resumable, torch.SymInt):
@@ -147,26 +155,20 @@ class Node(core.SymNode):
     def clone(self) -> Node:
         return self
 
-    def __deepcopy__(self, memo: Any) -> Node:
-        return self
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Node, (self._read("saving"),)
-
-    def _read(self, cause: Any) -> Any:
+    def read(self, cause: Any) -> Any:
         if self.scope is None:
             return self.value
         context, value = self.resolve()
         return context.decide(value, cause) if self.pytype is bool else context.read(value, cause)
 
     def int_(self) -> int:
-        return self._read("int()")
+        return self.read("int()")
 
     def bool_(self) -> bool:
-        return self._read("bool()")
+        return self.read("bool()")
 
     def guard_float(self, file: Any, line: int) -> float:
-        return float(self._read("float()"))
+        return float(self.read("float()"))
 
     def _guess(self, at_least: int | None = None) -> Any:
         """The answer if it costs nothing, else None."""
@@ -186,7 +188,7 @@ class Node(core.SymNode):
         answer = self._guess(2 if self.general else None)
         if answer is None and self.general and self.pytype is bool:
             return self.value.expr.func.__name__ == "Unequality"
-        return self._read(_INSIDE_TORCH) if answer is None else answer
+        return self.read(_INSIDE_TORCH) if answer is None else answer
 
     guard_bool = guard_int
 
@@ -221,7 +223,7 @@ class Node(core.SymNode):
     def round(self, ndigits: int | None = None) -> Node:
         if ndigits is None:
             return _apply(lambda x: opaque("round", x), self)
-        return Node(round(self._read("float()"), ndigits))
+        return Node(round(self.read("float()"), ndigits))
 
     def str(self) -> Any:
         return repr(self)

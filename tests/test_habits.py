@@ -47,6 +47,10 @@ def test_iteration_and_export(rows):
 def test_copies_are_plain_and_true_sized(rows):
     for copied in (copy.deepcopy(rows.t()).t(), pickle.loads(pickle.dumps(rows))):
         assert materialize(copied).cpu().tolist() == ROWS.tolist()
+    assert b"symshape" not in pickle.dumps(rows.shape)
+    assert (
+        pickle.loads(pickle.dumps(rows.shape)) == materialize(copy.deepcopy(rows.shape)) == (2, 2)
+    )
 
 
 def test_what_is_saved_loads_without_symshape(tmp_path):
