@@ -12,7 +12,7 @@ from torch import Tensor
 from symshape._compat import core
 from symshape.registry import OpInfo
 from symshape.symint import SYMBOLIC
-from symshape.tensor import Carrier, Tracked, is_forgotten_view, tracked
+from symshape.tensor import Carrier, Tracked, is_forgotten_view, layout_of, tracked
 
 _SEQUENCES = (list, tuple)
 _PLAIN_VALUES = {int, float, bool, type(None), str, torch.dtype, torch.layout}
@@ -87,7 +87,7 @@ class Call:
                 self.tracked = True
                 self.lazy |= value._storage.lazy
                 self.dynamic |= value._layout.is_dynamic
-                self.row_major &= value._layout.is_row_major
+                self.row_major &= value._layout.is_standard
                 self.carries |= value._scope is not None or value._storage.carries
             elif isinstance(value, Tensor):
                 self.tensors.append(value)
@@ -95,8 +95,9 @@ class Call:
                 if core.on_xla(value):
                     self.lazy = True
                     self._has_views |= core.base_of(value) is not None
-                elif self.row_major:
-                    self.row_major = value.layout is not torch.strided or value.is_contiguous()
+                elif self.row_major and value.layout is torch.strided:
+                    is_plain = value.is_contiguous() and 1 not in value.shape
+                    self.row_major = is_plain or layout_of(value).is_standard
             elif kind in _SEQUENCES:
                 self._survey(value)
             elif kind in SYMBOLIC:

@@ -56,6 +56,11 @@ class Layout:
         entries = zip(self.sizes, self.strides, dense(self.sizes).strides)
         return all(size == 1 or stride == wanted for size, stride, wanted in entries)
 
+    @functools.cached_property
+    def is_standard(self) -> bool:
+        """Row-major in the strides of size-1 dimensions too, which sway some kernels' results."""
+        return self.strides == dense(self.sizes).strides
+
     @property
     def numel(self) -> Any:
         return terms.product(self.sizes)

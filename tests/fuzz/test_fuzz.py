@@ -41,8 +41,10 @@ def check(writer, early, device, padding):
         scope = {"torch": torch, "device": device}
         try:
             exec("\n".join(writer.lines[:early]), scope)
-        except RuntimeError:  # stock torch_xla cannot make these views, so make them in the block
-            early = 1
+            made = all(scope[n].shape == writer.scope[n].shape for n in writer.names if n in scope)
+        except RuntimeError:
+            made = False
+        early = early if made else 1  # views that stock torch_xla cannot make go in the block
         with symshape.track(padding=padding):
             for line in writer.lines[early:]:
                 exec(line, scope)
@@ -99,6 +101,11 @@ def test_random_programs_match_eager(generate, device, quick, full):
     def run(number):
         rng = random.Random(number)
         padding = "auto" if device == "xla" else rng.choice(["bound", "bound", "bucket", "exact"])
-        check(*generate(rng), device, padding)
+        try:
+            check(*generate(rng), device, padding)
+        except AssertionError as error:  # go on, so that one long run shows them all
+            mismatches.append(f"{error}\n{error.__cause__!r}")
 
+    mismatches = []
     run()
+    assert not mismatches, "\n\n".join(sorted(mismatches, key=len)[:5])
