@@ -67,6 +67,7 @@ class SymBool(Resumable, torch.SymBool):
 _WRAPPERS: dict[type, Any] = {int: SymInt, float: SymFloat, bool: SymBool}
 SYMBOLIC: tuple[Any, ...] = (*_WRAPPERS.values(), torch.SymInt, torch.SymFloat, torch.SymBool)
 
+_EQUALITIES = ("Equality", "Unequality")
 _INSIDE_TORCH = "a check inside torch"
 
 
@@ -88,8 +89,8 @@ class _ShapeEnv:
 class Node(core.SymNode):
     """A term, or a constant that torch has wrapped, with the scope that gives it meaning.
 
-    ``general`` marks strides given to C++, which compares them only to choose a fast path. Those
-    comparisons take the general case, and never sync.
+    ``general`` marks strides given to C++, which tests them for equality only to choose a fast
+    path. Those tests take the general case, and never sync.
     """
 
     hint = _hint = None
@@ -185,9 +186,11 @@ class Node(core.SymNode):
         return prover.decide(value, facts)
 
     def guard_int(self, file: Any, line: int) -> Any:
-        answer = self._guess(2 if self.general else None)
-        if answer is None and self.general and self.pytype is bool:
-            return self.value.expr.func.__name__ == "Unequality"
+        is_general = self.general and self.scope is not None and self.pytype is bool
+        relation = self.value.expr.func.__name__ if is_general else None
+        answer = self._guess(2 if relation in _EQUALITIES else None)
+        if answer is None and relation in _EQUALITIES:
+            return relation == "Unequality"
         return self.read(_INSIDE_TORCH) if answer is None else answer
 
     guard_bool = guard_int

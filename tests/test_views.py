@@ -275,6 +275,23 @@ def test_the_gradient_of_expanding_a_size_that_may_be_one(setting, floor):
     assert_matches_eager(program, torch.arange(16.0).view(4, 4).requires_grad_(), **setting)
 
 
+def test_sizes_that_meet_under_autograd_keep_the_stride_order(setting):
+    def program(x):
+        kept = x[:, :, x[0, 0] > 0]
+        return kept.permute(2, 1, 0) - kept
+
+    assert_matches_eager(program, torch.arange(30.0).view(2, 5, 3).requires_grad_(), **setting)
+
+
+def test_the_gradient_of_a_fill_through_symbolic_strides_that_overlap(setting):
+    def program(x):
+        y = x * 1
+        y.as_strided((2, 2, 3), (8, x[x < 0].shape[0] + 7, 1)).fill_(-8)
+        return y
+
+    assert_matches_eager(program, torch.arange(25.0).view(5, 5).requires_grad_(), **setting)
+
+
 def test_view_algebra_needs_no_tensor():
     judge, wanted = Context(None), torch.empty(4, 6)[1:, ::2].t().unflatten(1, (3, 1))
     layout = views.slice_(judge, views.slice_(judge, dense((4, 6)), 0, 1), 1, step=2)

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from symshape._compat import core
 from symshape.context import here
+from symshape.layouts.layout import dense_order
 from symshape.padded.broadcast import agree, broadcast_sizes
 from symshape.registry import function
 from symshape.symbolic.terms import Term, eq
@@ -27,7 +28,8 @@ class _Stretch(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, sizes: list[Any], dims: list[int]) -> Tensor:
         ctx.sizes, ctx.dims = x.shape, dims
-        return x.expand(sizes).clone()
+        order = dense_order(layout_of(torch.empty_like(x)))  # which decides the result's strides
+        return torch.empty_permuted(sizes, order or (), dtype=x.dtype, device=x.device).copy_(x)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Any:

@@ -185,8 +185,9 @@ def compute(w):
         f"{name}.sort(dim={dim}, stable=True).values",
         f"{name}.clamp(-9, 9) @ {name}.clamp(-9, 9).mT",
         f"torch.where({name} > 0, {name}, -{name})",
-        f"torch.nn.functional.pad({name}, ({w.number(0, 2)}, 1))",
     ]
+    if not w.is_degenerate(x):  # pad picks its memory format by the strides of size-1 dimensions
+        options.append(f"torch.nn.functional.pad({name}, ({w.number(0, 2)}, 1))")
     if not w.is_degenerate(y) and not w.is_degenerate(x):
         options += [f"{name} - {other}", f"torch.cat([{name}, {other}], {dim})"] * 3
     w.define(rng.choice(options))
