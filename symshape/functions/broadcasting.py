@@ -28,8 +28,9 @@ class _Stretch(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, sizes: list[Any], dims: list[int]) -> Tensor:
         ctx.sizes, ctx.dims = x.shape, dims
-        order = dense_order(layout_of(torch.empty_like(x)))  # which decides the result's strides
-        return torch.empty_permuted(sizes, order or (), dtype=x.dtype, device=x.device).copy_(x)
+        # In the stride order of `x`, which decides that of the result.
+        order = dense_order(layout_of(torch.empty_like(x))) or tuple(range(x.dim()))
+        return torch.empty_permuted(sizes, order, dtype=x.dtype, device=x.device).copy_(x)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Any:
