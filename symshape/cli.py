@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import json
+import linecache
 import os
 import runpy
 import sys
@@ -95,6 +96,7 @@ def _run(argv: list[str]) -> Any:
     """The script's exit status. Returning it lets the block end as usual, and read its checks."""
     sys.argv = list(argv)
     sys.path[0] = os.path.dirname(os.path.realpath(argv[0]))
+    linecache.updatecache(argv[0])  # now, while a relative path still leads to the script
     try:
         runpy.run_path(argv[0], run_name="__main__")
     except SystemExit as stop:
