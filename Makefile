@@ -1,6 +1,7 @@
 # Every target sets up what it needs. torch_xla has wheels for Linux x86-64 alone.
 PYTHON ?= python3
 VENV ?= .venv
+LATEST ?= .venv-latest
 BIN := $(VENV)/bin
 HAS_XLA := $(filter Linux-x86_64,$(shell uname -s)-$(shell uname -m))
 EXTRAS := viz,dev
@@ -11,7 +12,7 @@ PYTEST := $(BIN)/pytest -q -n 2
 
 export PJRT_DEVICE ?= CPU
 
-.PHONY: demo test lint bench conformance fuzz test-torch-2.13
+.PHONY: demo test lint bench conformance fuzz test-latest test-latest-core test-torch-2.13
 
 $(VENV)/.installed: pyproject.toml
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
@@ -45,7 +46,20 @@ conformance: $(VENV)/.installed
 fuzz: $(VENV)/.installed
 	SYMSHAPE_FUZZ=long $(PYTEST) tests/fuzz
 
-test-torch-2.13:
-	test -x .venv-2.13/bin/python || $(PYTHON) -m venv .venv-2.13
-	.venv-2.13/bin/pip install --quiet torch==2.13.0 --editable ".[viz,dev]"
-	.venv-2.13/bin/pytest -q -n 2 -m "not xla"
+# Whichever torch pip picks, with no torch_xla, and the plugin under the oldest pytest.
+$(LATEST)/.installed: pyproject.toml
+	test -x $(LATEST)/bin/python || $(PYTHON) -m venv $(LATEST)
+	$(LATEST)/bin/pip install --quiet --upgrade torch --editable ".[viz,dev]"
+	$(LATEST)/bin/pip install --quiet --upgrade --target $(LATEST)/old "pytest==7.0.*" pluggy==1.0.0
+	touch $@
+
+test-latest: $(LATEST)/.installed
+	$(LATEST)/bin/pytest -q -n 2 -m "not xla"
+
+test-latest-core: $(LATEST)/.installed
+	$(LATEST)/bin/pytest -q -n 2 -m "core and not xla"
+	PYTHONPATH=$(abspath $(LATEST))/old PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 \
+		PYTEST_PLUGINS=symshape.pytest_plugin \
+		$(LATEST)/bin/python -m pytest -q -m "not xla" tests/test_pytest_plugin.py
+
+test-torch-2.13: test-latest

@@ -3,33 +3,33 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any, TypeVar, cast
+from typing import Any
 
 import sympy
 import torch
 from torch import Tensor
 
-import symshape.functions  # importing these two fills the tables
-import symshape.ops  # noqa: F401
-from symshape import checks, native, registry
+import symshape.ops  # noqa: F401  (which fills the tables)
 from symshape._compat import core
-from symshape.context import context_for
-from symshape.functions.host import plain_copy
-from symshape.inputs import dynamic
+from symshape._compat.core import Argument, Func, Result
+from symshape.dispatch import native, registry
+from symshape.dispatch.block import track
+from symshape.dispatch.reentry import resumed
+from symshape.dispatch.registry import H
 from symshape.layouts.public import Layout, published
-from symshape.padded.value import Padded
-from symshape.resuming import resumed
-from symshape.symbolic.terms import Term, to_sympy
-from symshape.symint import SYMBOLIC, is_ours
-from symshape.tensor import Reentrant, layout_of
-from symshape.trace import Trace
-from symshape.tracking import track
+from symshape.ops._kit.true_size import plain_copy
+from symshape.ops.inputs import dynamic
+from symshape.runtime import checks
+from symshape.runtime.context import here
+from symshape.runtime.sizes import bounds_of, to_term
+from symshape.runtime.symint import SYMBOLIC, is_ours
+from symshape.runtime.trace import Trace
+from symshape.symbolic.intervals import Interval
+from symshape.symbolic.terms import to_sympy
+from symshape.tensors.padded.value import Padded
+from symshape.tensors.tensor import Reentrant, layout_of
 
 __all__ = ["Layout", "Padded", "Trace", "dynamic", "track"]
-
-F = TypeVar("F", bound=Callable[..., Any])
-
-_ASSUMED = "Loosen the assumption, or change the data so that it holds."
 
 
 def layout(tensor: Tensor) -> Layout:
@@ -40,53 +40,40 @@ def layout(tensor: Tensor) -> Layout:
         return published(layout_of(native.adopted(tensor)))
 
 
-def _resolve(value: Any, kinds: tuple[type, ...], what: str) -> tuple[Any, Any]:
-    if is_ours(value) and isinstance(value, kinds):
-        return cast(Any, value).node.resolve()
+def _ask(value: Argument, kinds: tuple[type, ...], what: str, question: Func) -> Result:
     if not isinstance(value, kinds):
         names = " or ".join(kind.__name__ for kind in kinds[:2])
         raise TypeError(f"{what}() takes a {names}, not {type(value).__name__}")
-    return context_for(None), value
+    with resumed(value):
+        return question(to_term(value))
 
 
 def expr(n: int | torch.SymInt) -> sympy.Expr:
     """The sympy expression of a size."""
-    return to_sympy(_resolve(n, (torch.SymInt, int, float, *SYMBOLIC), "expr")[1])
+    return _ask(n, (torch.SymInt, int, float, *SYMBOLIC), "expr", to_sympy)
 
 
-def bounds(n: int | torch.SymInt) -> tuple[Any, Any]:
+def bounds(n: int | torch.SymInt) -> Interval:
     """The inclusive ``(low, high)`` of a size. An end that is not known is infinite."""
-    context, value = _resolve(n, (torch.SymInt, int, float, torch.SymFloat), "bounds")
-    return context.scope.bounds(value)
+    return _ask(n, (torch.SymInt, int, float, torch.SymFloat), "bounds", bounds_of)
 
 
 def prove(condition: bool | torch.SymBool) -> bool | None:
     """Whether ``condition`` must hold, cannot hold, or (None) may, without reading the device."""
-    context, value = _resolve(condition, (torch.SymBool, bool), "prove")
-    return context.scope.prove(value)
+    return _ask(condition, (torch.SymBool, bool), "prove", lambda fact: here().scope.prove(fact))
 
 
 def assume(condition: bool | torch.SymBool) -> None:
     """Add a fact, which tightens the padding of what follows. ``CheckError`` if it is false."""
-    context, fact = _resolve(condition, (torch.SymBool, bool), "assume")
-    message = f"the assumption {fact} is false"
-    answer = context.scope.prove(fact)
-    if answer is False:
-        context.read_checks()
-        details = context.describe(fact.symbols) if type(fact) is Term else ""
-        raise checks.failure(context.site(), message, details, _ASSUMED)
-    if answer is None:
-        context.insist(fact, message, learn=True, remedy=_ASSUMED)
-        context.scope.restate_bounds(fact.symbols)
+    _ask(condition, (torch.SymBool, bool), "assume", checks.assume)
 
 
 def materialize(tree: Any) -> Any:
     """``tree`` with plain tensors and numbers of the true size, on the same devices."""
 
-    def plain(value: Any) -> Any:
+    def plain(value: Argument) -> Argument:
         if is_ours(value):
-            context, term = value.node.resolve()
-            return context.read(term, "materialize")
+            return value.node.read("materialize")
         if isinstance(value, Reentrant):
             with resumed(value), core.no_subclass_functions():
                 return plain_copy(value, "materialize")
@@ -105,13 +92,13 @@ def to_native(tensor: Tensor) -> Tensor:
         return native.to_native(tensor)
 
 
-def register_rule(*ops: Any) -> Callable[[F], F]:
+def register_rule(*ops: Argument) -> Callable[[H], H]:
     """Decorator: ``rule(op, *args, **kwargs)`` runs ``ops`` on padded buffers, with no sync.
 
-    Each tensor arrives as a ``Padded``. Return a ``Padded`` for each result, or a bare tensor if
-    the op has a fake kernel and each size of the result is static or one of its inputs'. Return
-    ``NotImplemented`` to run the op at the true size instead.
+    Each tensor arrives as a ``Padded``, and each ``SymInt`` as a term. Return a ``Padded`` for each
+    result, or a bare tensor if the op has a fake kernel and each size of the result is static or
+    one of its inputs'. Return ``NotImplemented`` to leave the call to the next rule.
     """
     if not ops:
         raise TypeError("register_rule() needs at least one op")
-    return registry.rule(*ops)
+    return registry.user_rule(*ops)

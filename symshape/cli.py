@@ -15,7 +15,7 @@ from typing import IO, TYPE_CHECKING, Any
 import symshape
 
 if TYPE_CHECKING:
-    from symshape.trace import Trace
+    from symshape.runtime.trace import Trace
 
 _TRACK_OPTIONS: dict[str, dict[str, Any]] = {
     "strict": {"action": "store_true", "help": "raise SyncError at the first sync"},

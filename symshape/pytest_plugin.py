@@ -4,10 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Generator, Iterator
 from contextlib import AbstractContextManager
+from typing import Any
 
 import pytest
 
 import symshape
+
+_TRACE = pytest.StashKey["symshape.Trace"]()
 
 
 def pytest_configure(config: pytest.Config) -> None:
@@ -28,17 +31,33 @@ def symshape_trace(request: pytest.FixtureRequest) -> Iterator[symshape.Trace]:
         yield trace
 
 
-@pytest.hookimpl(wrapper=True, trylast=True)
-def pytest_runtest_call(item: pytest.Item) -> Generator[None, None, None]:
+@pytest.hookimpl(hookwrapper=True, trylast=True)  # pluggy 1.0 has no other kind of wrapper
+def pytest_runtest_call(item: pytest.Item) -> Iterator[None]:
     """A block that ends with the test's body, so a deferred check fails it and not its teardown."""
-    __tracebackhide__ = True
     has_fixture = "symshape_trace" in getattr(item, "fixturenames", ())
     if not has_fixture and not item.get_closest_marker("symshape"):
-        return (yield)
-    block = _block(item)
+        yield
+        return
+    run = item.runtest
+
+    def run_tracked() -> None:
+        __tracebackhide__ = True
+        with _block(item) as item.stash[_TRACE]:
+            run()
+
+    item.runtest = run_tracked  # type: ignore[method-assign]
     try:
-        with block as trace:
-            return (yield)
-    except Exception:
-        item.add_report_section("call", "symshape", str(symshape.explain(trace)))
-        raise
+        yield
+    finally:
+        del item.runtest
+
+
+@pytest.hookimpl(hookwrapper=True)
+def pytest_runtest_makereport(item: pytest.Item) -> Generator[None, Any, None]:
+    """However a test fails: unittest's failures and ``pytest.fail`` are no ``Exception`` here."""
+    report = (yield).get_result()
+    if report.when == "call" and _TRACE in item.stash:
+        trace = item.stash[_TRACE]
+        del item.stash[_TRACE]
+        if report.failed:
+            report.sections.append(("Captured symshape call", str(symshape.explain(trace))))

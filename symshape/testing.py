@@ -13,21 +13,23 @@ import torch
 from torch import Tensor
 
 from symshape._compat import core
-from symshape.api import materialize, track
-from symshape.context import active, here, untracked
-from symshape.device import is_lazy
+from symshape._compat.backend import backend_of
+from symshape._compat.core import Argument, Func
+from symshape.api import materialize
+from symshape.dispatch.block import track
+from symshape.dispatch.reentry import resumed
 from symshape.errors import SymShapeError, SyncError
 from symshape.report import explain, text
 from symshape.report.page import Page, Section
 from symshape.report.traces import sync_section
 from symshape.report.transcript import Line, Transcript, first_difference
-from symshape.resuming import resumed
-from symshape.scope import Scope
+from symshape.runtime.context import active, here, untracked
+from symshape.runtime.scope import Scope
+from symshape.runtime.sizes import to_term
+from symshape.runtime.trace import Trace
 from symshape.symbolic import terms
 from symshape.symbolic.functions import FloorDiv, Remainder
-from symshape.symint import to_term
-from symshape.tensor import layout_of
-from symshape.trace import Trace
+from symshape.tensors.tensor import layout_of
 
 __all__ = ["assert_compiles_once", "assert_layout", "assert_matches_eager", "assert_no_syncs"]
 
@@ -36,8 +38,8 @@ _OP_ERRORS = (RuntimeError, LookupError, ValueError, ArithmeticError)
 
 
 def assert_matches_eager(
-    fn: Callable[..., Any],
-    *inputs: Any,
+    fn: Func,
+    *inputs: Argument,
     device: str | torch.device = "cpu",
     padding: str = "auto",
     scalars: bool = False,
@@ -96,7 +98,7 @@ def _copy_to(value: Any, device: str | torch.device) -> Any:
     return value.detach().to(device, copy=True).requires_grad_(value.requires_grad)
 
 
-def _observe(fn: Callable[..., Any], inputs: Any, device: Any, block: Any) -> dict[str, Any]:
+def _observe(fn: Func, inputs: Any, device: Any, block: Any) -> dict[str, Any]:
     """Everything that the contract covers, by name, on the host."""
     given = [x for x in core.tree_leaves(inputs) if isinstance(x, Tensor)]
     early = {id(x): _copy_to(x, device) for x in given if x.is_contiguous()}
@@ -133,8 +135,8 @@ def _score(result: Tensor) -> Tensor:
 def assert_layout(
     tensor: Tensor,
     *,
-    sizes: Sequence[Any] | None = None,
-    strides: Sequence[Any] | None = None,
+    sizes: Sequence[Argument] | None = None,
+    strides: Sequence[Argument] | None = None,
     offset: Any = None,
 ) -> None:
     """Assert that the parts of the layout that are given are provably so, reading nothing.
@@ -158,7 +160,7 @@ def assert_layout(
 
 
 def _faults_in(
-    kind: str, actual: Sequence[Any], expected: Sequence[Any] | None, scope: Scope
+    kind: str, actual: Sequence[Argument], expected: Sequence[Argument] | None, scope: Scope
 ) -> Iterator[str]:
     if expected is None:
         return
@@ -173,7 +175,7 @@ def _fault(name: str, actual: Any, expected: Any, scope: Scope) -> Iterator[str]
     if isinstance(expected, sympy.Expr):
         expected = _as_term(expected)
     elif isinstance(expected, int | torch.SymInt):
-        expected = to_term(expected, scope)
+        expected = to_term(expected)
     else:
         raise TypeError(f"{name} must be an int, a SymInt or a sympy expression, not {expected!r}")
     equal = scope.prove(terms.eq(actual, expected))
@@ -215,7 +217,7 @@ def _failure(title: str, *sections: Section) -> AssertionError:
 
 
 def assert_compiles_once(
-    fn: Callable[..., Any], batches: Iterable[Any], *, warmup: int = 1, **options: Any
+    fn: Func, batches: Iterable[Any], *, warmup: int = 1, **options: Any
 ) -> None:
     """Assert that ``fn(*batch)``, tracked with ``options``, compiles only in the first batch.
 
@@ -233,7 +235,10 @@ def assert_compiles_once(
     options = _open_options() | options
     if options.get("padding", "auto") == "auto":
         options["padding"] = "bound"
-    on_xla = any(isinstance(x, Tensor) and is_lazy(x.device) for x in core.tree_leaves(batches))
+    on_xla = any(
+        isinstance(x, Tensor) and backend_of(x.device).compiles_per_shape
+        for x in core.tree_leaves(batches)
+    )
     before: list[Line] = []
     for number, batch in enumerate(batches):
         trace, lines, compiles = _run_batch(fn, batch, options, on_xla)
@@ -254,7 +259,7 @@ class _Batch(NamedTuple):
     compiles: int | None  # None if nothing ran on XLA
 
 
-def _run_batch(fn: Callable[..., Any], batch: Any, options: Any, on_xla: bool) -> _Batch:
+def _run_batch(fn: Func, batch: Any, options: Any, on_xla: bool) -> _Batch:
     start = _compiles_so_far() if on_xla else 0
     with track(**options) as trace, Transcript(here()) as transcript:
         result = fn(*batch)

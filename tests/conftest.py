@@ -8,6 +8,7 @@ import os
 import platform
 
 import pytest
+import torch
 
 os.environ.setdefault("PJRT_DEVICE", "CPU")
 pytest_plugins = ["pytester"]
@@ -46,3 +47,9 @@ def device(request):
 def setting(request):
     """``device`` and ``padding``, as keyword arguments for ``assert_matches_eager``."""
     return dict(zip(("device", "padding"), request.param))
+
+
+@pytest.fixture
+def x(device):
+    """Sixteen rows, of which the last four start with a positive number."""
+    return (torch.arange(64.0).reshape(16, 4) - 45).to(device)

@@ -2,9 +2,11 @@
 
 import contextlib
 import copy
+import sys
 from dataclasses import dataclass
 
 from symshape import testing
+from symshape.runtime.source import Site
 
 
 def assert_matches_eager(fn, *inputs, **options):
@@ -39,3 +41,9 @@ def xla_counts():
     wait_device_ops()
     counts.compiles, counts.executions = count("CompileTime"), count("ExecuteTime")
     counts.transfers = count("TransferFromDeviceTime")
+
+
+def line_above():
+    """The ``file:line`` before the caller's, as reports spell it."""
+    frame = sys._getframe(1)
+    return str(Site(frame.f_code.co_filename, frame.f_lineno - 1))

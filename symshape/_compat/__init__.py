@@ -1,5 +1,5 @@
-"""Every private name of torch and torch_xla that symshape relies on.
+"""What differs between versions of torch, and between devices.
 
-``core`` binds torch's when it is imported, so a torch that has moved one fails here, once, with a
-clear message. ``xla`` touches torch_xla only when it is given an XLA tensor.
+``names`` looks names up so that a missing one costs only what uses it. ``core`` and ``xla`` bind
+every private name of torch and torch_xla. ``backend`` has each kind of device's traits.
 """

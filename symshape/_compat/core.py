@@ -4,26 +4,13 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import importlib
 import types
-from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any, NamedTuple
+from collections.abc import Callable, Iterator, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 import torch
 
-from symshape.errors import SymShapeError
-
-
-def private(module: str, path: str) -> Any:
-    """``module.path``, or an error that says which torch would have it."""
-    try:
-        return functools.reduce(getattr, path.split("."), importlib.import_module(module))
-    except (ImportError, AttributeError) as error:
-        raise SymShapeError(
-            f"symshape needs {module}.{path}, which torch {torch.__version__} does not have. "
-            "It is tested with torch 2.9 and 2.13: install one of those."
-        ) from error
-
+from symshape._compat.names import private
 
 if TYPE_CHECKING:
     from torch._ops import OpOverload as OpOverload
@@ -32,22 +19,27 @@ else:
     OpOverload = private("torch._ops", "OpOverload")
     TorchDispatchMode = private("torch.utils._python_dispatch", "TorchDispatchMode")
 
+# What torch passes to an op or a function, and gets back. Only the op's schema knows the types.
+Argument: TypeAlias = Any
+Result: TypeAlias = Any
+Args: TypeAlias = Sequence[Argument]
+Kwargs: TypeAlias = dict[str, Argument]
+Ctx: TypeAlias = Any  # an autograd.Function's context, which takes any attribute
+Types: TypeAlias = tuple[type, ...]  # of the arguments that override a hook
+Func: TypeAlias = Callable[..., Result]
+
 DispatchKey = private("torch._C", "DispatchKey")
 SymNode: Any = private("torch.fx.experimental.sym_node", "SymNode")
 TensorBase = private("torch._C", "TensorBase")
-variable_functions = private("torch._C", "_VariableFunctions")
-check = private("torch", "_check")
-nn_functions = private("torch._C", "_nn")
-KEYS_BELOW_AUTOGRAD = private("torch._C", "_after_autograd_keyset")
 
 no_functions = private("torch._C", "DisableTorchFunction")
 no_subclass_functions = private("torch._C", "DisableTorchFunctionSubclass")
 _all_functions = private("torch._C", "_EnableTorchFunction")
-_function_mode_count = private("torch._C", "_len_torch_function_stack")
+function_mode_count = private("torch._C", "_len_torch_function_stack")
 any_requires_grad = private("torch._C", "_any_requires_grad")
 no_autocast = private("torch._C", "_DisableAutocast")
 no_autograd = private("torch._C", "_AutoDispatchBelowADInplaceOrView")
-no_dispatch_modes = private("torch.utils._python_dispatch", "_disable_current_modes")
+as_when_called = private("torch._C", "_RestorePythonTLSSnapshot")  # autograd included
 push_dispatch_mode = private("torch._C", "_push_on_torch_dispatch_stack")
 pop_dispatch_mode = functools.partial(private("torch._C", "_pop_torch_dispatch_stack"), None)
 dispatch_modes = private("torch.utils._python_dispatch", "_get_current_dispatch_mode_stack")
@@ -84,8 +76,6 @@ _has_any_kernel = private("torch._C", "_dispatch_has_computed_kernel_for_dispatc
 base_of: Callable[[torch.Tensor], torch.Tensor | None] = private(
     "torch._C", "TensorBase._base"
 ).__get__
-# torch's stubs lack `Tensor.is_xla`, and comparing devices is several times slower.
-on_xla: Callable[[torch.Tensor], bool] = private("torch._C", "TensorBase.is_xla").__get__
 has_symbolic_sizes = private("torch._C", "TensorBase._has_symbolic_sizes_strides").__get__
 replay_view = private("torch._C", "TensorBase._view_func_unsafe")
 _version = private("torch._C", "TensorBase._version").__get__
@@ -112,7 +102,7 @@ def in_custom_forward() -> bool:
     return not _forward_grad_enabled() and not torch.is_inference_mode_enabled()
 
 
-class Argument(NamedTuple):
+class Parameter(NamedTuple):
     name: str
     type: str
     is_out: bool
@@ -121,9 +111,10 @@ class Argument(NamedTuple):
 
 class Schema(NamedTuple):
     name: str
-    arguments: tuple[Argument, ...]
+    arguments: tuple[Parameter, ...]
     returns: int
     is_mutable: bool
+    returns_targets: bool  # its results are the arguments that it writes to
 
 
 @functools.lru_cache(maxsize=8192)
@@ -131,10 +122,11 @@ def schema(op: OpOverload) -> Schema:
     """A copy in Python, because torch's own rebuilds its lists on every access."""
     found = op._schema
     arguments = tuple(
-        Argument(a.name, str(a.type), a.is_out, bool(a.alias_info and a.alias_info.is_write))
+        Parameter(a.name, str(a.type), a.is_out, bool(a.alias_info and a.alias_info.is_write))
         for a in found.arguments
     )
-    return Schema(found.name, arguments, len(found.returns), found.is_mutable)
+    aliases = any(result.alias_info and result.alias_info.is_write for result in found.returns)
+    return Schema(found.name, arguments, len(found.returns), found.is_mutable, aliases)
 
 
 def is_composite(op: OpOverload) -> bool:
@@ -145,7 +137,7 @@ def is_composite(op: OpOverload) -> bool:
     return _has_kernel(name, DispatchKey.CompositeImplicitAutograd) and not _has_kernel(name, "CPU")
 
 
-def run_composite(op: OpOverload, *args: Any, **kwargs: Any) -> Any:
+def run_composite(op: OpOverload, *args: Argument, **kwargs: Argument) -> Result:
     if op.namespace == "prims":
         return op.impl_aten(*args, **kwargs)  # type: ignore[attr-defined]
     with no_functions():  # a function mode would call the op afresh
@@ -156,7 +148,7 @@ def runs_on_cpu(op: OpOverload) -> bool:
     return _has_any_kernel(op.name(), "CPU")
 
 
-def decomposition_of(op: OpOverload) -> Callable[..., Any] | None:
+def decomposition_of(op: OpOverload) -> Func | None:
     """torch's own definition of ``op`` by simpler ops."""
     return private("torch._decomp", "decomposition_table").get(op)
 
@@ -165,7 +157,7 @@ _OVERRIDE_TESTS = {"has_torch_function", "has_torch_function_unary", "has_torch_
 
 
 @functools.lru_cache(maxsize=1024)
-def body_of(function: Callable[..., Any]) -> Callable[..., Any] | None:
+def body_of(function: Func) -> Func | None:
     """A copy of one of torch's Python functions that skips its own test for overrides.
 
     A function mode is off while the function that it was given runs. It can stay on for this
@@ -184,7 +176,7 @@ def body_of(function: Callable[..., Any]) -> Callable[..., Any] | None:
     return body
 
 
-def overload_behind(op: Any) -> Any:
+def overload_behind(op: object) -> object:
     return getattr(op, "_opoverload", op) if isinstance(op, torch.library.CustomOpDef) else op
 
 
@@ -193,7 +185,7 @@ def is_dispatched(op: OpOverload) -> bool:
     return private("torch._C", "_dispatch_has_kernel")(op.name())
 
 
-def overload_for(op: OpOverload, args: Any, kwargs: Any) -> OpOverload | None:
+def overload_for(op: OpOverload, args: Args, kwargs: Kwargs) -> OpOverload | None:
     """An overload of ``op`` that takes as tensors those arguments that are tensors."""
     values = (*args, *kwargs.values())
     names = (*(argument.name for argument in schema(op).arguments[: len(args)]), *kwargs)
@@ -232,15 +224,3 @@ def has_no_data(storage: torch.UntypedStorage) -> bool:
 
 def own_tensors(module: torch.nn.Module) -> tuple[torch.Tensor | None, ...]:
     return *module._parameters.values(), *module._buffers.values()
-
-
-@contextlib.contextmanager
-def no_modes() -> Iterator[None]:
-    """As at top level, with no block open."""
-    modes = [pop_function_mode() for _ in range(_function_mode_count())]
-    try:
-        with no_dispatch_modes(), excluding_functionalize(False):
-            yield
-    finally:
-        for mode in reversed(modes):
-            push_function_mode(mode)

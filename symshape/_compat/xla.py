@@ -6,17 +6,22 @@ import functools
 import os
 import sys
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 
-from symshape._compat.core import private
+from symshape._compat.core import Func
+from symshape._compat.names import private
 
 FUNCTIONALIZED = os.environ.get("XLA_DISABLE_FUNCTIONALIZATION", "0").lower() not in ("1", "true")
 HAS_NATIVE_DYNAMIC_SHAPES = bool(os.environ.get("XLA_EXPERIMENTAL"))
 
 
-def _binding(name: str) -> Any:
+Op: TypeAlias = Any  # of torch_xla's builder, which cannot be imported until it is used
+
+
+@functools.cache
+def _binding(name: str) -> Func:
     return private("torch_xla", f"_XLAC.{name}")
 
 
@@ -50,11 +55,11 @@ def bounded_shape(tensor: torch.Tensor) -> list[tuple[int, bool]]:
 
 
 @functools.cache
-def _computation(build: Callable[..., Any]) -> Callable[..., torch.Tensor]:
+def _computation(build: Func) -> Callable[..., torch.Tensor]:
     return private("torch_xla.core.xla_op_registry", "register")(f"symshape{build.__name__}", build)
 
 
-def _build_static(operand: Any) -> Any:
+def _build_static(operand: Op) -> Op:
     constants, shape = private("torch_xla.core.xla_builder", "Op"), operand.shape()
     builder = operand.builder()
     for dim, size in enumerate(shape.sizes):
@@ -72,7 +77,7 @@ def without_dynamic_sizes(tensor: torch.Tensor) -> torch.Tensor:
     return _computation(_build_static)(tensor)
 
 
-def _build_dynamic(operand: Any, *sizes: Any, dims: tuple[int, ...]) -> Any:
+def _build_dynamic(operand: Op, *sizes: Op, dims: tuple[int, ...]) -> Op:
     for dim, size in zip(dims, sizes):
         operand = operand.set_dimension_size(size, dim)
     return operand
@@ -106,7 +111,7 @@ def fallback_count() -> int:
     )
 
 
-def compiled(module: torch.fx.GraphModule, examples: Sequence[torch.Tensor]) -> Callable[..., Any]:
+def compiled(module: torch.fx.GraphModule, examples: Sequence[torch.Tensor]) -> Func:
     """``module`` through the bridge of the ``openxla`` backend, with no dynamo in front of it."""
     # The bridge tells inputs apart by their device buffers, which clones and equal scalars share.
     blanks = [torch.zeros(x.shape or (1,), dtype=x.dtype).to(x.device) for x in examples]
@@ -123,7 +128,7 @@ def compiled(module: torch.fx.GraphModule, examples: Sequence[torch.Tensor]) -> 
     set_random_seed(seed)
     computed.xla_args = None  # type: ignore[attr-defined]
 
-    def call(*inputs: torch.Tensor) -> Any:
+    def call(*inputs: torch.Tensor) -> Sequence[torch.Tensor]:
         results = run(*inputs)
         return [results] if isinstance(results, torch.Tensor) else results
 

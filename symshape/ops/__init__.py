@@ -1,7 +1,50 @@
-"""Rules for ATen ops, one family to a file. Importing a file registers its rules."""
+"""How each op is handled, one family to a file. Importing a file registers its handlers.
 
-import importlib
-import pkgutil
+Few functions have handlers in two families. Where one has, the family named later goes first.
+"""
 
-for _module in pkgutil.iter_modules(__path__):
-    importlib.import_module(f"{__name__}.{_module.name}")
+from symshape.ops import (  # noqa: F401
+    activations,
+    attention,
+    autograd,
+    batch_norm,
+    classification,
+    collectives,
+    contractions,
+    convolution,
+    copies,
+    counting,
+    ctc,
+    distances,
+    dropout,
+    embeddings,
+    factories,
+    fourier,
+    gather,
+    host,
+    indexing,
+    joining,
+    layer_norm,
+    linalg,
+    losses,
+    masks,
+    memory,
+    optimizers,
+    padding,
+    pointwise,
+    pooling,
+    products,
+    rearranging,
+    recurrent,
+    reductions,
+    reshaping,
+    resizing,
+    sampling,
+    scans,
+    searching,
+    sorting,
+    splitting,
+    statistics,
+    subscripts,
+    views,
+)

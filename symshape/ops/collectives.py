@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
-from typing import Any
-
-import torch
-
-from symshape._compat.core import OpOverload
-from symshape.call import tensors_in
-from symshape.context import here
-from symshape.registry import intercept
-from symshape.tensor import Tracked
+from symshape._compat.core import Argument, OpOverload, Result
+from symshape._compat.names import Namespace
+from symshape._compat.trees import tensors_in
+from symshape.dispatch.registry import intercept
+from symshape.runtime.checks import read_checks
+from symshape.runtime.context import refusal
+from symshape.tensors.tensor import Tracked
 
 _NAMES = (
     *("allreduce_", "allreduce_coalesced_", "broadcast_", "reduce_", "allgather_", "gather_"),
@@ -19,13 +17,12 @@ _NAMES = (
 )
 
 
-@intercept(*(getattr(torch.ops.c10d, name) for name in _NAMES if torch.distributed.is_available()))
-def collective(op: OpOverload, *args: Any, **kwargs: Any) -> Any:
+@intercept(*(Namespace("c10d")[name] for name in _NAMES))
+def collective(op: OpOverload, *args: Argument, **kwargs: Argument) -> Result:
     """They write later, and their schemas do not say so: only plain memory will do."""
-    context = here()
     if any(type(tensor) is Tracked for tensor in tensors_in(args)):
-        raise context.error(
+        raise refusal(
             f"passes a tracked tensor to {op}.\nPass symshape.materialize(x), a plain copy."
         )
-    context.read_checks()  # so that a failure here reaches no other rank's weights
+    read_checks()  # so that a failure here reaches no other rank's weights
     return NotImplemented

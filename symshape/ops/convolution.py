@@ -5,18 +5,17 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor
 
-from symshape._compat.core import OpOverload
-from symshape.context import here
+from symshape._compat.core import Argument, OpOverload, Result
+from symshape._compat.names import aten
+from symshape.dispatch.registry import rule
 from symshape.layouts.layout import Sizes
-from symshape.padded.broadcast import agree
-from symshape.padded.value import Padded, fit
-from symshape.registry import rule
+from symshape.runtime.capacity import reserve
+from symshape.runtime.checks import require
 from symshape.symbolic.terms import Dim
-
-aten = torch.ops.aten
+from symshape.tensors.padded.broadcast import agree
+from symshape.tensors.padded.value import Padded, fit
 
 
 class _Geometry(NamedTuple):
@@ -52,12 +51,12 @@ def _operands(
         return None
     if weight.dynamic(range(2, x.ndim)) or (geometry.groups != 1 and weight.dynamic()):
         return None
-    context, inward = here(), int(not geometry.transposed)
+    inward = int(not geometry.transposed)
     channels = weight.sizes[inward] * (geometry.groups if inward else 1)
     agree(x.sizes[1], channels, message="the input must have the weight's channels")
     lengths = geometry.lengths(x.sizes[2:], weight.sizes[2:])
     for length in (*lengths, *x.sizes[2:]):
-        context.require(length > 0, "Kernel size can't be greater than actual input size")
+        require(length > 0, "Kernel size can't be greater than actual input size")
     outward = weight.sizes[1 - inward] * (1 if inward else geometry.groups)
     return x.with_size(1, channels), weight.resized(weight.sizes), (x.sizes[0], outward, *lengths)
 
@@ -70,7 +69,9 @@ def _covering(data: Tensor, weight: Padded, geometry: _Geometry) -> Tensor:
 
 
 @rule(aten.convolution.default)
-def convolution(op: OpOverload, x: Padded, weight: Padded, bias: Any, *options: Any) -> Any:
+def convolution(
+    op: OpOverload, x: Padded, weight: Padded, bias: Argument, *options: Argument
+) -> Padded:
     geometry = _Geometry(*options)
     found = _operands(x, weight, geometry)
     if found is None:
@@ -84,14 +85,19 @@ def convolution(op: OpOverload, x: Padded, weight: Padded, bias: Any, *options: 
             bias.resized(sizes[1:2]).data,
         )
     data = _covering(x.filled(0, range(1, x.ndim)), weight, geometry)
-    shape = here().reserve(sizes, x.dtype)
+    shape = reserve(sizes, x.dtype)
     return Padded(fit(op(data, weight.filled(0), bias, *options), shape), sizes)
 
 
 @rule(aten.convolution_backward.default, symbolic=True)
 def convolution_backward(
-    op: OpOverload, grad: Padded, x: Padded, weight: Padded, bias_sizes: Any, *options: Any
-) -> Any:
+    op: OpOverload,
+    grad: Padded,
+    x: Padded,
+    weight: Padded,
+    bias_sizes: Sequence[Dim] | None,
+    *options: Argument,
+) -> Result:
     geometry, given = _Geometry(*options[:-1]), (x.sizes, weight.sizes, grad.sizes[1:2])
     found = _operands(x, weight, geometry)
     if found is None:

@@ -1,26 +1,30 @@
-"""Casts and copies, between devices too, and the ops that hand the host a value."""
+"""Casts and copies, between devices too."""
 
 from __future__ import annotations
-
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from symshape import device, fallback
-from symshape._compat.core import OpOverload
-from symshape.context import here
-from symshape.padded.broadcast import expanded
-from symshape.padded.value import Padded
-from symshape.registry import intercept, rule
-from symshape.symbolic.terms import eq
-from symshape.tensor import Tracked, layout_of, store, unwrap
-
-aten = torch.ops.aten
+from symshape._compat import backend
+from symshape._compat.backend import backend_of
+from symshape._compat.core import Argument, Func, OpOverload, Result
+from symshape._compat.names import aten
+from symshape.dispatch.registry import annotation, function, intercept, rule
+from symshape.ops._kit.ranges import is_whole, keeps_range, range_of_value
+from symshape.ops._kit.true_size import plain_copy, read_to_host
+from symshape.runtime.capacity import prepare_for
+from symshape.runtime.context import here
+from symshape.runtime.syncs import sync
+from symshape.tensors.known import Values, values_of
+from symshape.tensors.padded.broadcast import expanded
+from symshape.tensors.padded.value import Padded
+from symshape.tensors.tensor import Reentrant, Tracked, layout_of, store, unwrap
 
 
 @rule(aten.clone.default, aten._to_copy.default, aten.lift_fresh_copy.default)
-def copy_of(op: OpOverload, x: Padded, memory_format: Any = None, **options: Any) -> Padded:
+def copy_of(
+    op: OpOverload, x: Padded, memory_format: torch.memory_format | None = None, **options: Argument
+) -> Padded:
     return x.like(op(x.data, **options))
 
 
@@ -38,39 +42,45 @@ def zero(op: OpOverload, x: Padded) -> Padded:
 
 
 def _leaves_device(source: Tensor, destination: torch.device | None) -> bool:
-    return device.is_lazy(source.device) and destination is not None and destination.type == "cpu"
-
-
-def to_host(x: Tensor, cause: str) -> Tensor:
-    here().sync(cause)
-    return fallback.true_size(x, to_host=True)
+    to_cpu = destination is not None and destination.type == "cpu"
+    return to_cpu and backend_of(source.device).compiles_per_shape
 
 
 @intercept(aten._to_copy.default)
-def copy_to_host(op: OpOverload, x: Tensor, **options: Any) -> Any:
+def copy_to_host(op: OpOverload, x: Tensor, **options: Argument) -> Result:
     if type(x) is Tracked and options.get("device") is not None:
-        here().prepare_for(options["device"], layout_of(x).sizes)
+        prepare_for(options["device"], layout_of(x).sizes)
     if not _leaves_device(x, options.get("device")):
         return NotImplemented
-    return op(to_host(x, ".cpu()"), **options)
+    return op(read_to_host(x, ".cpu()"), **options)
 
 
 @intercept(aten.copy_.default)
-def copy_into_host(op: OpOverload, x: Tensor, source: Tensor, non_blocking: bool = False) -> Any:
+def copy_into_host(op: OpOverload, x: Tensor, source: Tensor, non_blocking: bool = False) -> Result:
     if not _leaves_device(source, x.device):
         return NotImplemented
-    store(x, copy_from(op, unwrap(x), Padded(to_host(source, ".cpu()"))).data)
+    store(x, copy_from(op, unwrap(x), Padded(read_to_host(source, ".cpu()"))).data)
     return x
 
 
-@intercept(aten._local_scalar_dense.default)
-def read_scalar(op: OpOverload, x: Tensor) -> Any:
-    if not here().is_bookkeeping(x):
-        here().sync(".item()")
-    return op(fallback.true_size(x, to_host=True) if type(x) is Tracked else device.download(x))
+@function(Tensor.cpu)
+def cpu(func: Func, x: Tensor, **options: Argument) -> Result:
+    if isinstance(x, Reentrant) and (not x.is_cpu or not here().in_block):
+        copy = plain_copy(x, ".cpu()", to_host=True)
+        return copy.cpu(**options) if options else copy
+    if not _leaves_device(x, backend.CPU):  # or else the copy itself is what gets recorded
+        sync(".cpu()")
+    return NotImplemented
 
 
-@intercept(aten._assert_async.default, aten._assert_async.msg)
-def assert_on_device(op: OpOverload, x: Tensor, message: str = "an assertion failed") -> None:
-    here().require(eq(layout_of(x).numel, 1), "Boolean value of Tensor is ambiguous")
-    here().check(unwrap(x).data.reshape(-1)[0] != 0, message)
+@annotation(aten._to_copy.default)
+def cast_range(
+    op: OpOverload, x: Tensor, dtype: torch.dtype | None = None, **options: Argument
+) -> Values | None:
+    if not is_whole(x):
+        return None
+    keeps_counts = dtype in (None, torch.int32, torch.int64)
+    return Values(range_of_value(x), total=values_of(x).total if keeps_counts else None)
+
+
+keeps_range(aten.clone)

@@ -1,38 +1,45 @@
-"""Tensors made from sizes and numbers, random ones included."""
+"""Tensors made from sizes and numbers."""
 
 from __future__ import annotations
-
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from symshape import device
-from symshape._compat import core
-from symshape._compat.core import OpOverload
-from symshape.context import here
-from symshape.padded.broadcast import broadcast_sizes, expanded
-from symshape.padded.value import Padded
-from symshape.registry import decomposition, rule
+from symshape._compat import backend
+from symshape._compat.core import Argument, Func, OpOverload, Result
+from symshape._compat.names import aten
+from symshape._compat.trees import leaves
+from symshape.dispatch.overloads import named_arguments
+from symshape.dispatch.registry import (
+    annotation,
+    decompose_as_torch_does,
+    function,
+    rule,
+)
+from symshape.ops._kit.numbers import tensor_of
+from symshape.ops._kit.ranges import hull, is_whole, range_of_value
+from symshape.runtime.capacity import reserve
+from symshape.runtime.checks import require
+from symshape.runtime.sizes import on_device
+from symshape.runtime.symint import SYMBOLIC
 from symshape.symbolic import terms
 from symshape.symbolic.terms import Dim, Term
-
-aten = torch.ops.aten
+from symshape.tensors.known import Values
+from symshape.tensors.padded.value import Padded
 
 
 def _shape(sizes: list[Dim], dtype: torch.dtype | None) -> tuple[int, ...]:
-    context = here()
     for size in sizes:
-        context.require(size >= 0, f"Trying to create tensor with negative dimension {size}")
-    return context.reserve(tuple(sizes), dtype or torch.get_default_dtype())
+        require(size >= 0, f"Trying to create tensor with negative dimension {size}")
+    return reserve(tuple(sizes), dtype or torch.get_default_dtype())
 
 
-def _kind(value: Any) -> Any:
+def _kind(value: Argument) -> Result:
     return value.kind(1) if type(value) is Term else value
 
 
 def _filled(zeros: Tensor, value: Term) -> Tensor:
-    number = here().scalar(value, zeros.device)
+    number = on_device(value, zeros.device)
     return zeros.copy_(number) if isinstance(number, Tensor) else zeros.fill_(number)
 
 
@@ -50,9 +57,14 @@ _SIZED = (
 
 
 @rule(*_SIZED, symbolic=True)
-def make(op: OpOverload, *args: Any, memory_format: Any = None, **options: Any) -> Any:
+def make(
+    op: OpOverload,
+    *args: Argument,
+    memory_format: torch.memory_format | None = None,
+    **options: Argument,
+) -> Padded:
     """The same op at capacity. Its sizes are its ``size`` argument, or else its tensor's."""
-    given = dict(zip((argument.name for argument in core.schema(op).arguments), args))
+    given = named_arguments(op, args)
     like = given.get("self")
     sizes = given.get("size", like.sizes if like else ())
     fill = next((given[name] for name in ("fill_value", "value", "s") if name in given), None)
@@ -74,9 +86,11 @@ def fill(op: OpOverload, x: Padded, value: Padded) -> Padded:
 
 
 @rule(aten.arange.default, aten.arange.start, aten.arange.start_step, symbolic=True)
-def arange(op: OpOverload, *limits: Any, dtype: Any = None, **options: Any) -> Any:
+def arange(
+    op: OpOverload, *limits: Argument, dtype: torch.dtype | None = None, **options: Argument
+) -> Padded:
     start, end, step = (0, *limits, 1) if len(limits) == 1 else (*limits, 1)[:3]
-    context, where = here(), torch.device(options.get("device") or "cpu")
+    where = torch.device(options.get("device") or "cpu")
     if type(step) is Term or not step:
         return NotImplemented
     if whole := all(type(_kind(value)) is int for value in (start, end, step)):
@@ -86,61 +100,51 @@ def arange(op: OpOverload, *limits: Any, dtype: Any = None, **options: Any) -> A
         real = [terms.opaque("float", value) for value in (end, start)]
         span = terms.opaque("fdiv", terms.opaque("fsub", *real), step)
         size = terms.opaque("ceil", span)
-    context.require(span >= 0, "upper bound and lower bound inconsistent with step sign")
-    steps = device.indices(_shape([size], torch.int64)[0], where)
-    values = (steps if whole else steps.double()) * step + context.scalar(start, where)
+    require(span >= 0, "upper bound and lower bound inconsistent with step sign")
+    steps = backend.indices(_shape([size], torch.int64)[0], where)
+    values = (steps if whole else steps.double()) * step + on_device(start, where)
     return Padded(
         values.to(dtype or (torch.int64 if whole else torch.get_default_dtype())), (size,)
     )
 
 
-@rule(aten.bernoulli.default, aten.poisson.default)
-def sample(op: OpOverload, parameter: Padded, *args: Any, **options: Any) -> Padded:
-    return parameter.like(op(parameter.filled(0), *args, **options))
+decompose_as_torch_does(aten.eye)
 
 
-@rule(aten.bernoulli.Tensor)
-def bernoulli(op: OpOverload, x: Padded, p: Padded, **options: Any) -> Padded:
-    p = expanded(p, x.sizes)
-    return x.like(torch.bernoulli(p.filled(0), **options).to(x.dtype))
-
-
-@rule(aten.normal.Tensor_Tensor, aten.normal.Tensor_float, aten.normal.float_Tensor)
-def normal(op: OpOverload, *moments: Any, **options: Any) -> Padded:
-    sizes = broadcast_sizes(*(m.sizes for m in moments if isinstance(m, Padded)))
-    plain = (expanded(m, sizes).filled(1) if isinstance(m, Padded) else m for m in moments)
-    return Padded(op(*plain, **options), sizes)
-
-
-@rule(aten.native_dropout.default)
-def dropout(op: OpOverload, x: Padded, p: float, train: bool | None) -> list[Padded]:
-    return [x.like(data) for data in op(x.data, p, train)]
-
-
-@decomposition(aten.randperm.default, aten.randperm.generator)
-def randperm(n: int, generator: Any = None, dtype: Any = torch.int64, **options: Any) -> Tensor:
-    keys = torch.rand(n, generator=generator, dtype=torch.float64, device=options.get("device"))
-    return keys.argsort().to(dtype or torch.int64)
-
-
-@decomposition(aten.eye.default, aten.eye.m)
-def eye(n: int, m: int | None = None, dtype: Any = None, **options: Any) -> Tensor:
-    rows, columns = (
-        torch.arange(k, device=options.get("device")) for k in (n, n if m is None else m)
-    )
-    return (rows[:, None] == columns).to(dtype or torch.get_default_dtype())
-
-
-@decomposition(aten.multinomial.default)
-def multinomial(x: Tensor, draws: int, replacement: bool = False, generator: Any = None) -> Any:
-    if x.ndim not in (1, 2) or not x.is_floating_point():
+@function("torch.tensor", "torch.as_tensor", Tensor.new_tensor)
+def from_numbers(
+    func: Func, *args: Argument, requires_grad: bool = False, **options: Argument
+) -> Result:
+    if func is Tensor.new_tensor:
+        options = {"dtype": args[0].dtype, "device": args[0].device} | options
+        args = args[1:]
+    if len(args) != 1 or not leaves(args[0], SYMBOLIC):
         return NotImplemented
-    core.check(draws > 0, lambda: "cannot sample n_sample <= 0 samples")
-    valid = (x.isfinite() & (x >= 0)).all() & (x.sum(-1) > 0).all()
-    aten._assert_async.msg(valid, "probabilities must be finite, not negative and not all zero")
-    if not replacement:  # a race between exponential clocks
-        clocks = torch.empty_like(x).exponential_(generator=generator)
-        return (x / clocks.clamp(min=torch.finfo(x.dtype).tiny)).topk(draws).indices
-    totals = x.double().cumsum(-1)
-    shares = totals.new_empty((*x.shape[:-1], draws)).uniform_(generator=generator)
-    return torch.searchsorted(totals, (1 - shares) * totals[..., -1:])
+    return tensor_of(args[0], **options).requires_grad_(requires_grad)
+
+
+@annotation(aten.zeros, aten.zeros_like, aten.new_zeros, aten.ones, aten.ones_like, aten.new_ones)
+def constant_range(op: OpOverload, *args: Argument, **options: Argument) -> Values:
+    return Values((1, 1) if "ones" in op.name() else (0, 0))
+
+
+@annotation(aten.full.default, aten.full_like, aten.new_full, aten.scalar_tensor)
+def full_range(op: OpOverload, *args: Argument, **options: Argument) -> Values | None:
+    return hull(args[-1])
+
+
+@annotation(aten.arange)
+def arange_range(op: OpOverload, *limits: Argument, **options: Argument) -> Values | None:
+    start, end, step = (0, *limits, 1) if len(limits) == 1 else (*limits, 1)[:3]
+    if not all(map(is_whole, (start, end, step))) or range_of_value(step)[0] <= 0:
+        return hull(start, end, step)
+    low = range_of_value(start)[0]
+    return Values((low, max(low, range_of_value(end)[1] - 1)))
+
+
+@annotation(aten.randint, aten.randperm)
+def random_range(op: OpOverload, *args: Argument, **options: Argument) -> Values:
+    low, high = [0, *(arg for arg in args if not isinstance(arg, list))][-2:]
+    return Values(
+        (range_of_value(low)[0], max(range_of_value(low)[0], range_of_value(high)[1] - 1))
+    )

@@ -1,25 +1,28 @@
-"""Gathers and scatters along one dimension, and embeddings."""
+"""Gathers and scatters along one dimension."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from symshape import device
-from symshape._compat.core import OpOverload
-from symshape.context import here
+from symshape._compat.backend import lacks
+from symshape._compat.core import Argument, OpOverload
+from symshape._compat.names import aten
+from symshape.dispatch.registry import decompose_as_torch_does, decomposition, rule, where_lacking
 from symshape.layouts.views import wrap_dim
-from symshape.ops.reductions import highest, lowest
-from symshape.padded import indices as safe
-from symshape.padded.broadcast import agree
-from symshape.padded.value import Padded, along, fit, replaced
-from symshape.registry import decomposition, rule
+from symshape.ops._kit.broadcasting import broadcast_to, common_sizes
+from symshape.ops._kit.composite import composite
+from symshape.ops._kit.dtypes import highest, lowest
+from symshape.ops._kit.moving import select_rows
+from symshape.ops._kit.ranges import keeps_range
+from symshape.runtime.checks import require
+from symshape.runtime.sizes import holds
 from symshape.symbolic.terms import any_of, eq, product
-
-aten = torch.ops.aten
+from symshape.tensors.padded import indices as safe
+from symshape.tensors.padded.broadcast import agree
+from symshape.tensors.padded.value import Padded, along, fit, replaced
 
 
 def _as_vector(index: Padded) -> Padded:
@@ -28,48 +31,18 @@ def _as_vector(index: Padded) -> Padded:
     return index if index.ndim else Padded(index.data.reshape(1))
 
 
-def _select(x: Padded, dim: int, index: Padded) -> Padded:
-    sizes = replaced(x.sizes, dim, *index.sizes)
-    here().reserve(sizes, x.dtype)
-    rows = safe.for_reading(index, x, dim)
-    if not device.is_lazy(x.device):
-        data = safe.with_an_entry(x, [dim]).index_select(dim, rows.reshape(-1))
-        return Padded(data.reshape(replaced(x.data.shape, dim, *rows.shape)), sizes)  # type: ignore[arg-type]
-    # Not index_select, which aborts the process if the indices come from topk.
-    return Padded(aten.index.Tensor(safe.with_an_entry(x, [dim]), [*[None] * dim, rows]), sizes)
-
-
 @rule(aten.index_select.default)
-def index_select(op: OpOverload, x: Padded, dim: int, index: Padded) -> Any:
-    return _select(x, wrap_dim(dim, x.ndim), _as_vector(index)) if x.ndim else NotImplemented
-
-
-@rule(aten.embedding.default)
-def embedding(op: OpOverload, weight: Padded, index: Padded, *options: Any) -> Padded:
-    if weight.ndim != 2:
-        raise RuntimeError("'weight' must be 2-D")
-    return _select(weight, 0, index)
-
-
-@decomposition(aten.embedding_dense_backward.default)
-def embedding_backward(
-    grad: Tensor, index: Tensor, rows: int, padding: int, by_frequency: bool
-) -> Tensor:
-    grad = grad.masked_fill((index == padding).unsqueeze(-1), 0)
-    if by_frequency:
-        counts = grad.new_zeros(rows).index_put((index,), grad.new_ones(()), accumulate=True)
-        grad = grad / counts[index].unsqueeze(-1)
-    return grad.new_zeros(rows, grad.shape[-1]).index_put((index,), grad, accumulate=True)
+def index_select(op: OpOverload, x: Padded, dim: int, index: Padded) -> Padded:
+    return select_rows(x, wrap_dim(dim, x.ndim), _as_vector(index)) if x.ndim else NotImplemented
 
 
 def _require_within(index: Padded, x: Padded, skip: int | None) -> None:
-    context = here()
-    context.require(
+    require(
         index.ndim == x.ndim, "Index tensor must have the same number of dimensions as the others"
     )
     for dim, (have, most) in enumerate(zip(index.sizes, x.sizes)):
-        if dim != skip and not context.holds(have <= most):
-            context.require(
+        if dim != skip and not holds(have <= most):
+            require(
                 any_of(have <= most, eq(product(index.sizes), 0)),
                 f"Expected index {list(index.sizes)} to be no larger than {list(x.sizes)}",
             )
@@ -82,7 +55,7 @@ def _covering(data: Tensor, index: Tensor, dim: int) -> Tensor:
 
 
 @rule(aten.gather.default)
-def gather(op: OpOverload, x: Padded, dim: int, index: Padded, **options: Any) -> Any:
+def gather(op: OpOverload, x: Padded, dim: int, index: Padded, **options: Argument) -> Padded:
     if not x.ndim or not index.ndim:
         return NotImplemented
     dim = wrap_dim(dim, x.ndim)
@@ -112,12 +85,11 @@ def _scatter_reduce(
     )
 
 
-@rule(
-    aten.scatter_reduce.two,
-    always=lambda x, dim, index, *_, **__: device.is_lazy(x.device) and x.ndim and index.ndim,
-)
-def scatter_reduce(op: OpOverload, x: Padded, *args: Any, **options: Any) -> Any:
-    return scatter(_scatter_reduce if device.is_lazy(x.device) else op, x, *args, **options)
+@rule(aten.scatter_reduce.two, always=lambda call: where_lacking(call) and call.args[2].ndim > 0)
+def scatter_reduce(op: OpOverload, x: Padded, *args: Argument, **options: Argument) -> Padded:
+    return scatter(
+        _scatter_reduce if lacks(x.device, "scatter_reduce") else op, x, *args, **options
+    )
 
 
 @rule(aten.scatter, aten.scatter_add.default)
@@ -126,10 +98,10 @@ def scatter(
     x: Padded,
     dim: int,
     index: Padded,
-    source: Any,
-    *args: Any,
-    **options: Any,
-) -> Any:
+    source: Argument,
+    *args: Argument,
+    **options: Argument,
+) -> Padded:
     if not x.ndim or not index.ndim:
         return NotImplemented
     dim = wrap_dim(dim, x.ndim)
@@ -139,41 +111,43 @@ def scatter(
     if isinstance(source, Padded):
         _require_within(index, source, None)
         source = fit(source.data, index.data.shape)
-    elif device.is_lazy(
-        x.device
-    ):  # whose own spreads a number over ``x``, which may be smaller than the index
+    elif lacks(x.device, "scatter.value"):
         op, source = Tensor.scatter, x.data.new_full(index.data.shape, source)
     rows = safe.for_writing(index, x, dim)
-    room = _covering(safe.with_a_spare(x, dim), rows, dim)
-    return x.like(fit(op(room, dim, rows, source, *args, **options), x.data.shape))
+    target = _covering(safe.with_a_spare(x, dim), rows, dim)
+    return x.like(fit(op(target, dim, rows, source, *args, **options), x.data.shape))
 
 
 @rule(aten.index_add.default, aten.index_copy.default, aten.index_reduce.default, aten.index_fill)
 def index_write(
-    op: Any, x: Padded, dim: int, index: Padded, source: Any, *args: Any, **options: Any
-) -> Any:
+    op: Argument,
+    x: Padded,
+    dim: int,
+    index: Padded,
+    source: Argument,
+    *args: Argument,
+    **options: Argument,
+) -> Padded:
     if not x.ndim:
         return NotImplemented
     dim, index = wrap_dim(dim, x.ndim), _as_vector(index)
     fills = op.overloadpacket is aten.index_fill
     if not fills:
         message = "source tensor shape must match self and the number of indices"
-        here().require(source.ndim == x.ndim, message)
+        require(source.ndim == x.ndim, message)
         for have, want in zip(source.sizes, replaced(x.sizes, dim, *index.sizes)):
             agree(have, want, message=message)
-        source = source.like(fit(source.data, replaced(x.data.shape, dim, len(index.data))))  # type: ignore[arg-type]
+        source = source.like(fit(source.data, replaced(x.data.shape, dim, len(index.data))))
     rows = safe.for_writing(index, x, dim, wraps=fills)
     source = source.data if isinstance(source, Padded) else source
-    if op is aten.index_reduce.default and device.is_lazy(x.device):
+    if op is aten.index_reduce.default and lacks(x.device, "index_reduce"):
         op, rows = _scatter_reduce, along(rows.long(), dim, x.ndim).expand(source.shape)
     return x.like(
         fit(op(safe.with_a_spare(x, dim), dim, rows, source, *args, **options), x.data.shape)
     )
 
 
-@decomposition(aten.take.default)
-def take(x: Tensor, index: Tensor) -> Tensor:
-    return x.reshape(-1)[index.reshape(-1)].reshape(index.shape)
+decompose_as_torch_does(aten.take)
 
 
 @decomposition(aten.put.default)
@@ -182,3 +156,18 @@ def put(x: Tensor, index: Tensor, source: Tensor, accumulate: bool = False) -> T
     return (
         x.reshape(-1).index_put((places,), source.reshape(places.shape), accumulate).view(x.shape)
     )
+
+
+@composite("take_along_dim")
+def take_along_dim(input: Tensor, indices: Tensor, dim: int | None = None) -> Tensor:
+    if dim is None:
+        return input.flatten().gather(0, indices.flatten())
+    if input.dim() != indices.dim():
+        return NotImplemented
+    dim = wrap_dim(dim, input.dim())
+    rest = common_sizes(*((*x.shape[:dim], *x.shape[dim + 1 :]) for x in (input, indices)))
+    x, index = (broadcast_to(x, [*rest[:dim], x.shape[dim], *rest[dim:]]) for x in (input, indices))
+    return x.gather(dim, index)
+
+
+keeps_range(aten.index_select, aten.gather)

@@ -4,33 +4,39 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from symshape import device
+from symshape._compat import backend
 from symshape._compat.core import OpOverload
-from symshape.context import here
-from symshape.errors import SymShapeError
+from symshape._compat.names import aten
+from symshape.dispatch.call import Call
+from symshape.dispatch.registry import rule
 from symshape.layouts.layout import Sizes
-from symshape.padded import indices as safe
-from symshape.padded.broadcast import broadcast_sizes, expanded, require_broadcast, stretched
-from symshape.padded.compact import take_rows
-from symshape.padded.value import Padded, fit
-from symshape.registry import rule
-from symshape.selection import Selection
+from symshape.ops._kit.ranges import keeps_range
+from symshape.runtime.capacity import reserve
+from symshape.runtime.checks import require
 from symshape.symbolic.terms import eq
-
-aten = torch.ops.aten
+from symshape.tensors.padded import indices as safe
+from symshape.tensors.padded.broadcast import (
+    broadcast_sizes,
+    expanded,
+    require_broadcast,
+    stretched,
+)
+from symshape.tensors.padded.compact import take_rows
+from symshape.tensors.padded.value import Padded, fit
+from symshape.tensors.selection import Selection
 
 Indices = Sequence["Padded | None"]
 
 _MASKS = (torch.bool, torch.uint8)
 
 
-def _has_mask(x: Tensor, indices: Sequence[Tensor | None], *args: Any) -> bool:
-    return any(index is not None and index.dtype in _MASKS for index in indices)
+def _has_mask(call: Call) -> bool:
+    return any(index is not None and index.dtype in _MASKS for index in call.args[1])
 
 
 def _placed(x: Padded, indices: Indices) -> tuple[Padded, dict[int, Padded]]:
@@ -43,7 +49,7 @@ def _placed(x: Padded, indices: Indices) -> tuple[Padded, dict[int, Padded]]:
         if index is not None and index.dtype in _MASKS:
             message = f"The shape of the mask {list(index.sizes)} does not match {list(x.sizes)}"
             for at, size in enumerate(index.sizes, dim):
-                here().require(eq(size, sizes[at]), message, IndexError)
+                require(eq(size, sizes[at]), message, IndexError)
             index = index.resized(sizes[dim : dim + span])
         elif index is not None and index.dtype not in (torch.int64, torch.int32):
             raise IndexError("tensors used as indices must be long, int, byte or bool tensors")
@@ -70,12 +76,7 @@ def _advanced(x: Padded, placed: dict[int, Padded]) -> _Advanced:
         if index.dtype in _MASKS:
             columns = Selection(index, "index", x.device).coordinates()
         indices.update(enumerate(columns, dim))
-    try:
-        shared = broadcast_sizes(*(index.sizes for index in indices.values()))
-    except RuntimeError as error:
-        raise (
-            error if isinstance(error, SymShapeError) else IndexError(f"shape mismatch: {error}")
-        ) from None
+    shared = broadcast_sizes(*(index.sizes for index in indices.values()), error=IndexError)
     first, last = min(indices), max(indices)
     rest = [size for dim, size in enumerate(x.sizes) if dim not in indices]
     at = first if last - first + 1 == len(indices) else 0
@@ -99,11 +100,11 @@ def index(op: OpOverload, x: Padded, indices: Indices) -> Padded:
         dim, mask = lone
         places = Selection(mask, "index", x.device).places()
         sizes = (*x.sizes[:dim], *places.sizes, *x.sizes[dim + mask.ndim :])
-        here().reserve(sizes, x.dtype)
+        reserve(sizes, x.dtype)
         rows = x.data if mask.ndim == 1 else x.data.reshape(_merged(x.data.shape, dim, mask.ndim))
         return Padded(take_rows(rows, dim, places.data), sizes)
     found = _advanced(x, placed)
-    here().reserve(found.sizes, x.dtype)
+    reserve(found.sizes, x.dtype)
     data = {dim: safe.for_reading(i, x, dim, wraps=True) for dim, i in found.indices.items()}
     return Padded(
         aten.index.Tensor(safe.with_an_entry(x, list(data)), found.arguments(data)), found.sizes
@@ -126,7 +127,7 @@ def index_put(
             "Index put requires the source and destination dtypes match, "
             f"got {x.dtype} for the destination and {values.dtype} for the source."
         )
-    values = values.like(device.move(values.data, x.device))
+    values = values.like(backend.move(values.data, x.device))
     x, placed = _placed(x, indices)
     if lone := _lone_mask(placed):
         return _masked_put(x, *lone, values, accumulate)
@@ -138,10 +139,10 @@ def index_put(
     (first, lead), *others = found.indices.items()
     data = {dim: safe.for_reading(i.resized(i.sizes), x, dim, wraps=True) for dim, i in others}
     data[first] = safe.for_writing(expanded(lead, shared), x, first, wraps=True)
-    room = safe.with_a_spare(x.like(safe.with_an_entry(x, [dim for dim, _ in others])), first)
+    target = safe.with_a_spare(x.like(safe.with_an_entry(x, [dim for dim, _ in others])), first)
     return x.like(
         fit(
-            aten.index_put.default(room, found.arguments(data), values.data, accumulate),
+            aten.index_put.default(target, found.arguments(data), values.data, accumulate),
             x.data.shape,
         )
     )
@@ -164,7 +165,7 @@ def _masked_put(x: Padded, dim: int, mask: Padded, values: Padded, accumulate: b
     x, mask = x.resized(x.sizes), mask.resized(mask.sizes)  # that may have tightened capacities
     shape = x.data.shape
     if uniform:
-        chosen = device.move(mask.data, x.device).bool()
+        chosen = backend.move(mask.data, x.device).bool()
         spread = values.data
         if values.ndim:
             spread = expanded(values, (*before, 1, *after)).data
@@ -175,3 +176,6 @@ def _masked_put(x: Padded, dim: int, mask: Padded, values: Padded, accumulate: b
         chosen, spread = selection.mask, take_rows(rows, dim, selection.ranks - 1).reshape(shape)
     chosen = chosen.reshape(*chosen.shape, *[1] * len(after))
     return x.like(torch.where(chosen, x.data + spread if accumulate else spread, x.data))
+
+
+keeps_range(aten.index.Tensor)

@@ -1,45 +1,53 @@
-"""Losses: computed entry by entry on the buffers, then reduced over the true entries."""
+"""Losses that compare entry by entry, and then reduce over the true entries."""
 
 from __future__ import annotations
 
 import functools
-from typing import Any
+import math
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
-from symshape import device
 from symshape._compat import core
-from symshape._compat.core import OpOverload
-from symshape.ops.reductions import mean
-from symshape.padded import indices as safe
-from symshape.padded.broadcast import agree, broadcast_sizes, expanded
-from symshape.padded.value import Padded, along
-from symshape.registry import decompose_as_torch_does, decomposition, rule
+from symshape._compat.core import Argument, Func, OpOverload, Result
+from symshape._compat.names import aten
+from symshape.dispatch.modes import watched
+from symshape.dispatch.overloads import named_arguments
+from symshape.dispatch.registry import (
+    decompose_as_torch_does,
+    decomposition,
+    function,
+    rule,
+    where_lacking,
+)
+from symshape.ops._kit.broadcasting import broadcast_to, common_sizes
+from symshape.ops._kit.composite import composite, dynamic_or_lacking
+from symshape.ops._kit.reducing import MEAN, NONE, SUM, reduced, true_mean
+from symshape.runtime.checks import require_all
+from symshape.runtime.sizes import holds
+from symshape.tensors.padded.broadcast import agree, broadcast_sizes, expanded
+from symshape.tensors.padded.value import Padded
+from symshape.tensors.tensor import is_dynamic
 
-aten = torch.ops.aten
-
-_NONE, _MEAN, _SUM = range(3)
-
-decompose_as_torch_does(aten.huber_loss, aten.soft_margin_loss, aten.soft_margin_loss_backward)
+decompose_as_torch_does(aten.huber_loss, always=where_lacking)
+decompose_as_torch_does(aten.soft_margin_loss, aten.soft_margin_loss_backward)
 decompose_as_torch_does(aten.binary_cross_entropy_backward)
 
 
 def _backward(
-    op: OpOverload, grad: Tensor, x: Tensor, y: Tensor, reduction: int, *args: Any
-) -> Any:
+    op: OpOverload, grad: Tensor, x: Tensor, y: Tensor, reduction: int, *args: Argument
+) -> Result:
     """torch's own divides one number by another, which would raise for a mean of nothing."""
     by_torch = core.decomposition_of(op)
     assert by_torch is not None
-    return by_torch(grad / x.numel() if reduction == _MEAN else grad, x, y, _SUM, *args)
+    return by_torch(grad / x.numel() if reduction == MEAN else grad, x, y, SUM, *args)
 
 
 for _packet in (aten.mse_loss_backward, aten.smooth_l1_loss_backward, aten.huber_loss_backward):
-    decomposition(_packet.default)(functools.partial(_backward, _packet.default))
-
-
-def _named(op: OpOverload, args: tuple[Any, ...]) -> dict[str, Any]:
-    return dict(zip((argument.name for argument in core.schema(op).arguments), args))
+    decomposition(_packet.default, always=where_lacking)(
+        functools.partial(_backward, _packet.default)
+    )
 
 
 @rule(
@@ -48,90 +56,90 @@ def _named(op: OpOverload, args: tuple[Any, ...]) -> dict[str, Any]:
     aten.binary_cross_entropy.default,
     aten.binary_cross_entropy_with_logits.default,
 )
-def entrywise(op: OpOverload, *args: Any) -> Any:
-    given = _named(op, args)
-    reduction = given.pop("reduction", _MEAN)
+def entrywise(op: OpOverload, *args: Argument) -> Padded | Tensor:
+    given = named_arguments(op, args)
+    reduction = given.pop("reduction", MEAN)
     tensors = {name: value for name, value in given.items() if isinstance(value, Padded)}
     sizes = broadcast_sizes(*(tensor.sizes for tensor in tensors.values()))
     for name, tensor in tensors.items():
         tensor = expanded(tensor, sizes)
         # The CPU checks that probabilities are in range, padding included.
         given[name] = tensor.filled(0) if op is aten.binary_cross_entropy.default else tensor.data
-    losses = Padded(op(given.pop("self"), **given, reduction=_NONE), sizes)
-    if reduction == _NONE:
+    losses = Padded(op(given.pop("self"), **given, reduction=NONE), sizes)
+    if reduction == NONE:
         return losses
-    return mean(op, losses) if reduction == _MEAN else losses.filled(0).sum()
+    if reduction == MEAN:
+        return true_mean(losses, list(range(losses.ndim)), keepdim=False).to(losses.dtype)
+    return losses.filled(0).sum()
 
 
 @rule(aten.smooth_l1_loss_backward.default)
 def smooth_l1_backward(
     op: OpOverload, grad: Padded, x: Padded, y: Padded, reduction: int, beta: float
-) -> Any:
+) -> Padded:
     """A rule as well as a decomposition, because detectors call it on every step."""
     if x.sizes != y.sizes or grad.sizes not in ((), x.sizes) or not beta:
         return NotImplemented
-    scale = grad.data / x.count() if reduction == _MEAN else grad.data
+    scale = grad.data / x.count() if reduction == MEAN else grad.data
     return x.like(((x.data - y.data) / beta).clamp(-1, 1) * scale)
 
 
-def _with_ignored_padding(x: Padded, target: Padded, weight: Any, ignore: int) -> Any:
-    """Padded targets become ignored ones, which eager leaves out of the sum and of the count."""
-    if x.ndim != target.ndim + 1 or x.ndim < 2:
-        return None
-    shared = [
-        agree(*pair, message="input and target must match")
-        for pair in zip((x.sizes[0], *x.sizes[2:]), target.sizes)
-    ]
-    classes = x.sizes[1] if weight is None else agree(x.sizes[1], weight.sizes[0])
-    x, target = x.resized((shared[0], classes, *shared[1:])), target.resized(shared)
-    labels = target.filled(ignore)
-    if x.dynamic(1) and not device.is_lazy(
-        x.device
-    ):  # so that the CPU still rejects a class that is padding
-        labels = labels.masked_fill((labels >= x.count([1])) & (labels != ignore), x.data.shape[1])
-    return x, target.like(labels), weight and weight.resized((classes,)).filled(0)
+_REDUCTIONS = ("none", "mean", "sum")
+
+_BROADCASTING = (F.mse_loss, F.l1_loss, F.smooth_l1_loss, F.huber_loss)
+_SAME_SIZE = (F.binary_cross_entropy, F.binary_cross_entropy_with_logits)
 
 
-@rule(aten.nll_loss_forward.default, aten.nll_loss2d_forward.default)
-def nll_loss(
-    op: OpOverload, x: Padded, target: Padded, weight: Any, reduction: int, ignore: int
-) -> Any:
-    found = _with_ignored_padding(x, target, weight, ignore)
-    if found is None:
+@function(*_BROADCASTING, *_SAME_SIZE)
+def compared(func: Func, input: Tensor, target: Tensor, **options: Argument) -> Result:
+    """Settle on the device that the two sizes suit each other, before the wrapper compares them."""
+    if not (is_dynamic(input) or is_dynamic(target)):
         return NotImplemented
-    x, target, weight = found
-    # A gather, because XLA's own multiplies every entry by a one-hot label.
-    ignored = target.data == ignore
-    labels = target.data.masked_fill(ignored, 0)
-    scale = (~ignored).to(x.dtype) if weight is None else weight[labels].masked_fill(ignored, 0)
-    picked = safe.with_an_entry(x, [1]).gather(1, labels.unsqueeze(1)).squeeze(1)
-    losses = (-picked * scale).masked_fill(ignored, 0)
-    if reduction == _NONE:
-        return target.like(losses), scale.new_zeros(())
-    total, count = losses.sum(), scale.sum()
-    return total / count if reduction == _MEAN else total, count
+    if func in _BROADCASTING:
+        sizes = common_sizes(input.shape, target.shape)
+        input, target = (broadcast_to(x, sizes) for x in (input, target))
+    elif input.dim() == target.dim():
+        for have, want in zip(target.shape, input.shape):
+            agree(have, want)
+    body = core.body_of(func) or func
+    if func is F.binary_cross_entropy and options.get("weight") is not None:
+        # The wrapper would expand the weight with plain sizes.
+        losses = watched(body, input, target, reduction="none")
+        losses = losses * broadcast_to(options["weight"], losses.shape)
+        return reduced(losses, _reduction_among(**options))
+    return watched(body, input, target, **options)
 
 
-@rule(aten.nll_loss_backward.default, aten.nll_loss2d_backward.default)
-def nll_loss_backward(
-    op: OpOverload,
-    grad: Padded,
-    x: Padded,
-    target: Padded,
-    weight: Any,
-    reduction: int,
-    ignore: int,
-    count: Padded,
-) -> Any:
-    found = _with_ignored_padding(x, target, weight, ignore)
-    if found is None:
+def _reduction_among(
+    reduction: str = "mean",
+    size_average: bool | None = None,
+    reduce: bool | None = None,
+    **others: Argument,
+) -> int:
+    if size_average is None and reduce is None:
+        return _REDUCTIONS.index(reduction)
+    return NONE if reduce is False else SUM if size_average is False else MEAN
+
+
+@composite("F.gaussian_nll_loss", when=dynamic_or_lacking("gaussian_nll_loss"))
+def gaussian_nll_loss(
+    input: Tensor,
+    target: Tensor,
+    var: Tensor | float,
+    full: bool = False,
+    eps: float = 1e-6,
+    reduction: str = "mean",
+) -> Tensor:
+    var = var if isinstance(var, Tensor) else torch.full_like(input, var)
+    if var.dim() == input.dim() - 1:
+        var = var.unsqueeze(-1)
+    if var.dim() != input.dim() or reduction not in _REDUCTIONS:
         return NotImplemented
-    x, target, weight = found
-    scale = grad.resized(target.sizes).data if reduction == _NONE else grad.data
-    scale = -scale / count.data if reduction == _MEAN else -scale
-    ignored = target.data == ignore
-    if weight is not None:
-        scale = scale * weight[target.data.masked_fill(ignored, 0)]
-    classes = along(device.indices(x.data.shape[1], x.device), 1, x.ndim)
-    scale = scale.expand(ignored.shape).masked_fill(ignored, 0).unsqueeze(1)
-    return x.like(scale.expand(x.data.shape).masked_fill(classes != target.data.unsqueeze(1), 0))
+    narrow = [holds(size == 1) for size in var.shape]
+    if sum(one and not holds(size == 1) for one, size in zip(narrow, input.shape)) > 1:
+        return NotImplemented
+    require_all(~(var < 0), "var has negative entry/entries")
+    var = broadcast_to(var + (var.clamp(min=eps) - var).detach(), input.shape)
+    losses = 0.5 * (var.log() + (input - target) ** 2 / var)
+    losses = losses + 0.5 * math.log(2 * math.pi) if full else losses
+    return reduced(losses, _REDUCTIONS.index(reduction))

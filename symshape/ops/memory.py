@@ -1,29 +1,39 @@
-"""Ops that choose or change a tensor's memory: ``empty_strided``, ``set_``, ``resize_``."""
+"""A tensor's memory: ``empty_strided``, ``set_``, ``resize_``, ``.data``, storages and pointers."""
 
 from __future__ import annotations
 
+import collections
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from symshape._compat import core
-from symshape._compat.core import OpOverload
-from symshape.call import Call, map_values
-from symshape.context import here
+from symshape._compat.backend import backend_of
+from symshape._compat.core import Argument, Func, OpOverload, Result
+from symshape._compat.names import aten
+from symshape.dispatch.call import Call
+from symshape.dispatch.mutation import rebind
+from symshape.dispatch.overloads import info_of
+from symshape.dispatch.registry import function, intercept
+from symshape.dispatch.results import allocate
 from symshape.layouts import views
 from symshape.layouts.layout import Layout, dense, dense_order, extent, is_empty
-from symshape.mutation import rebind
-from symshape.registry import info_of, intercept
-from symshape.results import allocate
-from symshape.storage import Storage
+from symshape.runtime import judge
+from symshape.runtime.capacity import reserve
+from symshape.runtime.context import here, refusal, untracked
+from symshape.runtime.sizes import Size, to_term, to_terms
+from symshape.runtime.symbols import simplify
+from symshape.runtime.symint import to_symints
+from symshape.runtime.syncs import decide, read
 from symshape.symbolic.terms import all_of, eq, where
-from symshape.symint import to_symint, to_term
-from symshape.tensor import (
+from symshape.tensors.storage import Storage
+from symshape.tensors.tensor import (
     Tracked,
     become,
+    bind,
     format_order,
+    is_forgotten_view,
     layout_of,
     memory_key,
     storage_of,
@@ -31,38 +41,43 @@ from symshape.tensor import (
     wrap,
 )
 
-aten = torch.ops.aten
+
+class _Exposed(collections.deque[tuple[torch.UntypedStorage, Tensor]]):
+    """The storages that were last handed out, each with its tensor."""
+
+    def __init__(self) -> None:
+        super().__init__(maxlen=2)
 
 
-def _is_native(op: OpOverload, *args: Any, **kwargs: Any) -> bool:
+def _is_native(op: OpOverload, *args: Argument, **kwargs: Argument) -> bool:
     call = Call(info_of(op), args, kwargs)
-    return not (call.lazy or call.tracked or call.dynamic)
+    return call.backend.has_strides and not (call.tracked or call.dynamic)
 
 
-def _terms(values: Any) -> Any:
-    return map_values(lambda value: to_term(value, here().scope), values)
-
-
-def _needed(layout: Layout) -> Any:
-    return here().simplify(where(is_empty(layout.sizes), 0, extent(layout)))
+def _needed(layout: Layout) -> Result:
+    return simplify(where(is_empty(layout.sizes), 0, extent(layout)))
 
 
 @intercept(aten.empty_strided.default)
-def empty_strided(op: OpOverload, sizes: Any, strides: Any, **options: Any) -> Any:
+def empty_strided(
+    op: OpOverload, sizes: Sequence[Size], strides: Sequence[Size], **options: Argument
+) -> Result:
     if _is_native(op, sizes, strides, **options):
         return NotImplemented
-    context, dtype = here(), options.get("dtype") or torch.get_default_dtype()
-    layout = views.as_strided(context, dense(()), _terms(sizes), _terms(strides))
+    dtype = options.get("dtype") or torch.get_default_dtype()
+    layout = views.as_strided(judge, dense(()), to_terms(sizes), to_terms(strides))
     order = dense_order(layout)
     home = dense((_needed(layout),)) if order is None else dense(layout.sizes, order)
-    data = torch.zeros(context.reserve(home.sizes, dtype), **options)
+    data = torch.zeros(reserve(home.sizes, dtype), **options)
     if order is None:
-        return wrap(Storage(data, home, context.scope), layout, dtype)
+        return wrap(Storage(data, home), layout, dtype)
     return allocate(Call(info_of(op), (), {}), data, home)
 
 
 @intercept(aten.new_empty_strided.default)
-def new_empty_strided(op: OpOverload, x: Tensor, sizes: Any, strides: Any, **options: Any) -> Any:
+def new_empty_strided(
+    op: OpOverload, x: Tensor, sizes: Sequence[Size], strides: Sequence[Size], **options: Argument
+) -> Result:
     options = {
         "dtype": options.get("dtype") or x.dtype,
         "device": options.get("device") or x.device,
@@ -73,21 +88,22 @@ def new_empty_strided(op: OpOverload, x: Tensor, sizes: Any, strides: Any, **opt
 
 
 @intercept(aten.empty_permuted.default)
-def empty_permuted(op: OpOverload, sizes: Any, order: Sequence[int], **options: Any) -> Any:
+def empty_permuted(
+    op: OpOverload, sizes: Sequence[Size], order: Sequence[int], **options: Argument
+) -> Result:
     if _is_native(op, sizes, **options):
         return NotImplemented
-    views.permute(here(), dense(tuple(_terms(sizes))), order)  # for its errors
-    strides = dense(tuple(_terms(sizes)), tuple(order)).strides
-    symints = [to_symint(stride, here().scope) for stride in strides]
-    return empty_strided(aten.empty_strided.default, sizes, symints, **options)
+    views.permute(judge, dense(to_terms(sizes)), order)  # for its errors
+    strides = dense(to_terms(sizes), tuple(order)).strides
+    return empty_strided(aten.empty_strided.default, sizes, to_symints(strides), **options)
 
 
 def _placed(x: Tensor, storage: Storage, layout: Layout) -> Tracked:
     """What ``x`` will be at ``layout`` in ``storage``, which grows if it must."""
-    context, needed = here(), _needed(layout)
-    if not context.decide(needed * x.element_size() <= storage.nbytes, "resizing"):
+    needed = _needed(layout)
+    if not decide(needed * x.element_size() <= storage.nbytes, "resizing"):
         if storage.owner is not None and storage.buffer.numel() and storage.owner() is not x:
-            raise context.error(
+            raise refusal(
                 "grows the memory of a plain tensor through another.\nResize that one, or a clone."
             )
         storage.grow(-(-needed * x.element_size() // storage.buffer.element_size()))
@@ -96,11 +112,15 @@ def _placed(x: Tensor, storage: Storage, layout: Layout) -> Tracked:
 
 @intercept(aten.resize_.default)
 def resize(
-    op: OpOverload, x: Tensor, sizes: Any, memory_format: Any = None, forced: bool = False
-) -> Any:
+    op: OpOverload,
+    x: Tensor,
+    sizes: Argument,
+    memory_format: torch.memory_format | None = None,
+    forced: bool = False,
+) -> Result:
     if not forced and _is_native(op, x, sizes):
         return NotImplemented
-    sizes, old = tuple(_terms(sizes)), layout_of(x)
+    sizes, old = to_terms(sizes), layout_of(x)
     if sizes == old.sizes and memory_format is None:
         return x
     order = format_order(memory_format or torch.contiguous_format, len(sizes))
@@ -111,7 +131,9 @@ def resize(
 
 
 @intercept(aten.resize_as_.default)
-def resize_as(op: OpOverload, x: Tensor, like: Tensor, memory_format: Any = None) -> Any:
+def resize_as(
+    op: OpOverload, x: Tensor, like: Tensor, memory_format: torch.memory_format | None = None
+) -> Result:
     if _is_native(op, x, like):
         return NotImplemented
     if memory_format is torch.preserve_format:
@@ -125,7 +147,7 @@ def _set(x: Tensor, source: Tracked) -> Tensor:
     if type(x) is Tracked:
         return rebind(x, source)
     if x.requires_grad:
-        raise here().error(
+        raise refusal(
             "calls set_ on a plain tensor that requires grad, with a layout that it cannot hold.\n"
             "Assign to its .data instead."
         )
@@ -135,13 +157,17 @@ def _set(x: Tensor, source: Tracked) -> Tensor:
 
 @intercept(aten.set_.source_Storage, aten.set_.source_Storage_storage_offset)
 def set_storage(
-    op: OpOverload, x: Tensor, memory: Any, offset: Any = 0, sizes: Any = None, strides: Any = None
-) -> Any:
-    context = here()
-    source = next((t for exposed, t in reversed(context.exposed) if exposed is memory), None)
+    op: OpOverload,
+    x: Tensor,
+    memory: torch.UntypedStorage,
+    offset: Size = 0,
+    sizes: Argument = None,
+    strides: Argument = None,
+) -> Result:
+    source = next((t for exposed, t in reversed(here().state[_Exposed]) if exposed is memory), None)
     if source is None:
-        if memory.device.type == "xla" or core.has_no_data(memory):
-            raise context.error(
+        if not backend_of(memory.device).has_strides or core.has_no_data(memory):
+            raise refusal(
                 "calls set_ with a storage that symshape cannot trace to a tensor.\n"
                 "Pass y.untyped_storage(), taken in the block, or write x.set_(y.as_strided(...))."
             )
@@ -149,14 +175,14 @@ def set_storage(
             return NotImplemented
         source = torch.empty(0, dtype=x.dtype, device=memory.device).set_(memory)
     storage = storage_of(source)
-    sizes = (storage.nbytes // x.element_size(),) if sizes is None else tuple(_terms(sizes))
-    strides = _terms(strides) or dense(sizes).strides
-    layout = views.as_strided(context, dense(()), sizes, strides, _terms(offset))
+    sizes = (storage.nbytes // x.element_size(),) if sizes is None else to_terms(sizes)
+    strides = to_terms(strides or ()) or dense(sizes).strides
+    layout = views.as_strided(judge, dense(()), sizes, strides, to_term(offset))
     return _set(x, _placed(x, storage, layout))
 
 
 @intercept(aten.set_.source_Tensor)
-def set_tensor(op: OpOverload, x: Tensor, source: Tensor) -> Any:
+def set_tensor(op: OpOverload, x: Tensor, source: Tensor) -> Result:
     if _is_native(op, x, source):
         return NotImplemented
     if (x.dtype, x.device) != (source.dtype, source.device):
@@ -168,14 +194,14 @@ def set_tensor(op: OpOverload, x: Tensor, source: Tensor) -> Any:
 
 
 @intercept(aten.set_.default)
-def set_nothing(op: OpOverload, x: Tensor) -> Any:
+def set_nothing(op: OpOverload, x: Tensor) -> Result:
     if _is_native(op, x):
         return NotImplemented
     return _set(x, tracked(torch.zeros(0, dtype=x.dtype, device=x.device)))
 
 
 @intercept(aten.is_set_to.default)
-def is_set_to(op: OpOverload, a: Tensor, b: Tensor) -> Any:
+def is_set_to(op: OpOverload, a: Tensor, b: Tensor) -> Result:
     if _is_native(op, a, b):
         return NotImplemented
     return memory_key(a) is memory_key(b) and layout_of(a) == layout_of(b)
@@ -185,4 +211,62 @@ def is_set_to(op: OpOverload, a: Tensor, b: Tensor) -> Any:
 def is_same_size(op: OpOverload, a: Tensor, b: Tensor) -> bool:
     first, second = layout_of(a).sizes, layout_of(b).sizes
     same = len(first) == len(second) and all_of(*map(eq, first, second))
-    return here().decide(same, "a check inside torch")
+    return decide(same, "a check inside torch")
+
+
+@function(core.TensorBase.data.__set__)
+def set_data(func: Func, x: Tensor, value: object) -> Result:
+    """torch's own would keep a tracked tensor's old layout, and refuses to mix the two kinds."""
+    if not isinstance(value, Tensor):
+        return NotImplemented
+    aliases = type(value) is Tracked or is_forgotten_view(value)
+    if type(x) is not Tracked and not aliases and backend_of(x.device).has_strides:
+        return NotImplemented
+    if type(x) is not Tracked and not aliases and (x.requires_grad or type(x) is not Tensor):
+        return _set_plain_data(func, x, value)
+    with untracked():
+        source = tracked(value)
+        if type(x) is Tracked and (x.dtype, x.device) == (value.dtype, value.device):
+            bind(x, source._storage, layout_of(source))
+            return None
+        twin = wrap(source._storage, layout_of(source), value.dtype) if aliases else value.detach()
+    if x.grad_fn is not None:
+        raise refusal(
+            "rebinds .data of a tensor with a gradient history to memory that it cannot hold.\n"
+            "Assign a clone of the same dtype and device."
+        )
+    if isinstance(x, torch.nn.Parameter):
+        core.mark_parameter(twin)
+    twin.requires_grad_(x.requires_grad).grad = x.grad if x.shape == twin.shape else None
+    become(x, twin)
+    return None
+
+
+def _set_plain_data(func: Func, x: Tensor, value: Tensor) -> None:
+    with untracked():
+        func(x, value)
+
+
+@function(Tensor.untyped_storage)
+def untyped_storage(func: Func, x: Tensor) -> Result:
+    """One object for all that alias. It serves to compare and to ``set_``, not to read."""
+    if type(x) is not Tracked and backend_of(x.device).has_strides:
+        return NotImplemented
+    with untracked():
+        source = tracked(x)
+        memory = source._storage.buffer.untyped_storage()
+    here().state[_Exposed].append((memory, source))
+    return memory
+
+
+@function(Tensor.data_ptr)
+def data_ptr(func: Func, x: Tensor) -> Result:
+    """Nothing to dereference: equal for tensors that start at the same element of one storage."""
+    if type(x) is not Tracked and backend_of(x.device).has_strides:
+        return NotImplemented
+    with untracked():
+        key, offset = memory_key(x), read(layout_of(x).offset, "data_ptr()")
+        start = (
+            key.data_ptr() if x.is_cpu and isinstance(key, torch.UntypedStorage) else id(key) << 16
+        )
+    return start + offset * x.element_size()

@@ -1,16 +1,29 @@
-"""Elementwise ops that torch does not tag so, and activations that are nearly elementwise."""
+"""Elementwise ops that need more than the pointwise path gives them."""
 
 from __future__ import annotations
 
-from typing import Any
+import math
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
 from symshape._compat import core
-from symshape.registry import decomposition, pointwise
-
-aten = torch.ops.aten
+from symshape._compat.backend import lacks
+from symshape._compat.core import Argument, Func, OpOverload, Result
+from symshape._compat.names import aten
+from symshape.dispatch.registry import annotation, function, pointwise, rule, where_lacking
+from symshape.ops._kit.broadcasting import common_sizes, stretch
+from symshape.ops._kit.composite import composite, is_dynamic_with_gradient
+from symshape.ops._kit.ranges import hull, is_whole, range_of_value
+from symshape.ops._kit.reducing import logaddexp
+from symshape.runtime.symint import SYMBOLIC
+from symshape.symbolic.intervals import Interval, combine
+from symshape.tensors.known import Values
+from symshape.tensors.padded.broadcast import broadcast_sizes, expanded
+from symshape.tensors.padded.value import Padded
+from symshape.tensors.selection import count_of
+from symshape.tensors.tensor import Tracked, is_dynamic, layout_of
 
 _UNTAGGED = (
     *("masked_fill", "floor_divide", "complex", "polar", "isreal", "rsub", "_conj_physical"),
@@ -18,43 +31,147 @@ _UNTAGGED = (
     *("celu", "native_dropout_backward"),
     *("log_sigmoid_forward", "log_sigmoid_backward", "rrelu_with_noise_backward"),
 )
-_ACTIVATIONS = (
-    *("threshold", "hardtanh", "hardswish", "hardsigmoid", "hardshrink", "softshrink", "softplus"),
-    *("leaky_relu", "elu", "gelu", "mish", "silu", "_prelu_kernel"),
+pointwise(*(aten[name] for name in _UNTAGGED))
+
+
+_FORMULAS: dict[OpOverload, Callable[..., Tensor]] = {
+    aten.logaddexp.default: logaddexp,
+    aten.logaddexp2.default: lambda a, b: logaddexp(a * math.log(2), b * math.log(2)) / math.log(2),
+    aten.fmax.default: lambda a, b: torch.where((b != b) | (a > b), a, b),
+    aten.fmin.default: lambda a, b: torch.where((b != b) | (a < b), a, b),
+    aten.exp2.default: lambda x: torch.pow(2, x),
+    aten.isposinf.default: lambda x: x == math.inf,
+    aten.heaviside.default: lambda x, at_zero: torch.where(x == 0, at_zero, (x > 0).to(x.dtype)),
+}
+
+
+@rule(*_FORMULAS, always=where_lacking)
+def by_formula(op: OpOverload, *operands: Padded) -> Padded:
+    dtype = operands[0].dtype
+    suits = all(
+        isinstance(x, Padded) and lacks(x.device, op.name()) and x.dtype == dtype for x in operands
+    )
+    if not (suits and dtype.is_floating_point):
+        return NotImplemented
+    sizes = broadcast_sizes(*(x.sizes for x in operands))
+    return Padded(_FORMULAS[op](*(expanded(x, sizes).data for x in operands)), sizes)
+
+
+_BROADCASTING = (
+    *("add", "sub", "subtract", "mul", "multiply", "div", "divide", "true_divide", "pow"),
+    *("float_power", "remainder", "fmod", "maximum", "minimum", "fmax", "fmin", "atan2", "hypot"),
+    *("copysign", "xlogy", "logaddexp", "logaddexp2", "lerp", "addcmul", "addcdiv", "where"),
+    *("masked_fill", "clamp", "clip", "clamp_min", "clamp_max", "copy", "rsub", "arctan2", "dist"),
+    *("complex", "polar", "ldexp", "min", "max"),
 )
-pointwise(*(getattr(aten, name) for name in _UNTAGGED))
-pointwise(*(getattr(aten, name + suffix) for name in _ACTIVATIONS for suffix in ("", "_backward")))
+_OPERATORS = ("add", "sub", "mul", "truediv", "pow", "mod")
+_SPELLINGS = {
+    getattr(owner, spelling): in_place
+    for owner in (torch, Tensor)
+    for spelling, in_place in (
+        *((name + suffix, bool(suffix)) for name in _BROADCASTING for suffix in ("", "_")),
+        *((f"__{prefix}{name}__", prefix == "i") for name in _OPERATORS for prefix in ("", "i")),
+    )
+    if hasattr(owner, spelling)
+}
 
 
-def _halves(x: Tensor, dim: int) -> tuple[Tensor, Tensor]:
-    size = x.shape[dim]
-    core.check(size % 2 == 0, lambda: f"Halving dimension must be even, but its size is {size}")
-    return x.narrow(dim, 0, size // 2), x.narrow(dim, size // 2, size // 2)
+@function(*_SPELLINGS)
+def elementwise(func: Func, *args: Argument, **kwargs: Argument) -> Result:
+    if Tracked not in map(type, args) or not core.any_requires_grad(*args):
+        return NotImplemented
+    tensors = [arg for arg in args if isinstance(arg, Tensor)]
+    if len(tensors) < 2 or not any(map(is_dynamic, tensors)):
+        return NotImplemented
+    if len({layout_of(tensor).sizes for tensor in tensors}) == 1:
+        return NotImplemented
+    sizes = args[0].shape if _SPELLINGS[func] else common_sizes(*(t.shape for t in tensors))
+    return func(
+        *(stretch(arg, sizes) if isinstance(arg, Tensor) else arg for arg in args), **kwargs
+    )
 
 
-@decomposition(aten.glu.default)
-def glu(x: Tensor, dim: int = -1) -> Tensor:
-    value, gate = _halves(x, dim)
-    return value * gate.sigmoid()
+@function("torch.broadcast_tensors")
+def broadcast_tensors(func: Func, *tensors: Tensor) -> Result:
+    if not any(map(is_dynamic, tensors)):
+        return NotImplemented
+    sizes = common_sizes(*(t.shape for t in tensors))
+    return tuple(stretch(tensor, sizes).expand(sizes) for tensor in tensors)
 
 
-@decomposition(aten.glu_backward.default)
-def glu_backward(grad: Tensor, x: Tensor, dim: int) -> Tensor:
-    value, gate = _halves(x, dim)
-    gate = gate.sigmoid()
-    return torch.cat([grad * gate, aten.sigmoid_backward(grad * value, gate)], dim)
+_POWERS = ("pow", "pow_", "__pow__", "__rpow__", "__ipow__")
 
 
-@decomposition(aten.rrelu_with_noise_functional.default)
-def rrelu(
-    x: Tensor,
-    noise: Tensor,
-    lower: float = 1 / 8,
-    upper: float = 1 / 3,
-    training: bool = False,
-    generator: Any = None,
-) -> tuple[Tensor, Tensor]:
-    if not training:
-        return aten.leaky_relu(x, (lower + upper) / 2), noise
-    slopes = torch.empty_like(x).uniform_(lower, upper, generator=generator).masked_fill(x > 0, 1)
-    return x * slopes, slopes
+@function(*_POWERS, "clamp", "clamp_min", "clamp_max")
+def with_tensors(func: Func, *args: Argument, **kwargs: Argument) -> Result:
+    """The backward of these would read a symbolic number, but takes a tensor as it is."""
+    values = (*args, *kwargs.values())
+    x = next((value for value in values if isinstance(value, Tensor) and value.requires_grad), None)
+    if x is None or not any(isinstance(value, SYMBOLIC) for value in values):
+        return NotImplemented
+
+    def tensor(value: Argument) -> Result:
+        return x.new_full((), value) if type(value) in (int, float, *SYMBOLIC) else value
+
+    return func(*map(tensor, args), **{name: tensor(value) for name, value in kwargs.items()})
+
+
+@composite("sgn", when=is_dynamic_with_gradient)
+def sgn(input: Tensor) -> Tensor:
+    return NotImplemented if input.is_complex() else input.sign()
+
+
+_ARITHMETIC: dict[Func, Callable[..., Interval]] = {
+    aten.add: lambda a, b: combine("Add", a, b),
+    aten.sub: lambda a, b: combine("Add", a, (-b[1], -b[0])),
+    aten.rsub: lambda a, b: combine("Add", (-a[1], -a[0]), b),
+    aten.mul: lambda a, b: combine("Mul", a, b),
+    aten.floor_divide: lambda a, b: combine("FloorDiv", a, b),
+    aten.remainder: lambda a, b: combine("Remainder", a, b),
+    aten.neg: lambda a: (-a[1], -a[0]),
+    aten.abs: lambda a: combine("fabs", a),
+    aten.relu: lambda a: combine("Max", a, (0, 0)),
+    **dict.fromkeys((aten.maximum, aten.clamp_min), lambda a, b: combine("Max", a, b)),
+    **dict.fromkeys((aten.minimum, aten.clamp_max), lambda a, b: combine("Min", a, b)),
+}
+
+
+@annotation(*_ARITHMETIC)
+def arithmetic_range(op: OpOverload, *operands: Argument, alpha: complex = 1) -> Values | None:
+    if (
+        not all(map(is_whole, operands))
+        or len(operands) > 2
+        or type(alpha) is not int
+        or alpha != 1
+    ):
+        return None
+    return Values(_ARITHMETIC[op.overloadpacket](*map(range_of_value, operands)))
+
+
+@annotation(aten.div.Tensor_mode, aten.div.Scalar_mode)
+def quotient_range(
+    op: OpOverload, a: Argument, b: Argument, rounding_mode: str | None
+) -> Values | None:
+    return arithmetic_range(aten.floor_divide.default, a, b) if rounding_mode == "floor" else None
+
+
+@annotation(aten.clamp)
+def clamp_range(
+    op: OpOverload, x: Tensor, low: Argument = None, high: Argument = None
+) -> Values | None:
+    if not all(value is None or is_whole(value) for value in (x, low, high)):
+        return None
+    found = (
+        range_of_value(x) if low is None else combine("Max", range_of_value(x), range_of_value(low))
+    )
+    return Values(found if high is None else combine("Min", found, range_of_value(high)))
+
+
+@annotation(aten.where.self, aten.masked_fill)
+def either_range(op: OpOverload, *args: Argument) -> Values | None:
+    return hull(args[1 if op is aten.where.self else 0], args[2])
+
+
+@annotation(aten.bitwise_not.default, aten.logical_not.default)
+def negation(op: OpOverload, mask: Tensor) -> Values | None:
+    return Values(negation_of=count_of(mask)) if mask.dtype == torch.bool else None

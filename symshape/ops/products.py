@@ -2,19 +2,23 @@
 
 from __future__ import annotations
 
-from typing import Any
+import math
+from collections.abc import Callable, Sequence
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
-from symshape._compat.core import OpOverload
-from symshape.context import here
-from symshape.device import is_lazy
-from symshape.padded.broadcast import agree, expanded
-from symshape.padded.value import Padded
-from symshape.registry import decomposition, rule
-
-aten = torch.ops.aten
+from symshape._compat.backend import lacks
+from symshape._compat.core import Argument, Func, OpOverload, Result
+from symshape._compat.names import aten
+from symshape.dispatch.registry import decompose_as_torch_does, decomposition, function, rule
+from symshape.ops._kit.broadcasting import broadcast_to, common_sizes, stretch
+from symshape.ops._kit.composite import composite, is_dynamic_with_gradient
+from symshape.runtime.capacity import reserve
+from symshape.tensors.padded.broadcast import agree, expanded
+from symshape.tensors.padded.value import Padded
+from symshape.tensors.tensor import Tracked, layout_of
 
 # The ranks of the two factors.
 _RANKS = {
@@ -26,7 +30,7 @@ _RANKS = {
 
 
 @rule(*(packet.default for packet in _RANKS))
-def contract(op: OpOverload, *operands: Padded, **scales: Any) -> Padded:
+def contract(op: OpOverload, *operands: Padded, **scales: Argument) -> Padded:
     *addend, a, b = operands
     if (a.ndim, b.ndim) != _RANKS[op.overloadpacket]:
         raise RuntimeError(
@@ -41,32 +45,123 @@ def contract(op: OpOverload, *operands: Padded, **scales: Any) -> Padded:
         a = a.resized((*batch, *a.sizes[across:-1], inner))
         b = b.resized((*batch, inner, *b.sizes[across + 1 :]))
     sizes = (*a.sizes[:-1], *b.sizes[across + 1 :])
-    here().reserve(sizes, a.dtype)
+    reserve(sizes, a.dtype)
     plain = [
         x.data if x.sizes == sizes[-1:] and not x.dynamic() else expanded(x, sizes).data
         for x in addend
     ]
     factors = a.filled(0, -1), b.filled(0, across)
-    if (
-        is_lazy(a.device) and addend and (scales or op is aten.addmv.default)
-    ):  # or it runs on the host
+    if addend and (scales or op is aten.addmv.default) and lacks(a.device, "addmv"):
         return Padded(_scaled_sum(plain[0], torch.matmul(*factors), **scales), sizes)
     if op is aten.vdot.default and not a.dtype.is_complex:
         op = aten.dot.default
     return Padded(op(*plain, *factors, **scales), sizes)
 
 
-def _scaled_sum(addend: Tensor, result: Tensor, beta: Any = 1, alpha: Any = 1) -> Any:
+def _scaled_sum(addend: Tensor, result: Tensor, beta: complex = 1, alpha: complex = 1) -> Result:
     if result.dtype == torch.bool:
         return NotImplemented
     return result * alpha if beta == 0 else addend.expand_as(result) * beta + result * alpha
 
 
 @decomposition(aten.addbmm.default)
-def addbmm(addend: Tensor, a: Tensor, b: Tensor, beta: Any = 1, alpha: Any = 1) -> Any:
+def addbmm(addend: Tensor, a: Tensor, b: Tensor, beta: complex = 1, alpha: complex = 1) -> Tensor:
     return _scaled_sum(addend, torch.bmm(a, b).sum(0, dtype=a.dtype), beta, alpha)
 
 
-@decomposition(aten.addr.default)
-def addr(addend: Tensor, a: Tensor, b: Tensor, beta: Any = 1, alpha: Any = 1) -> Any:
-    return _scaled_sum(addend, torch.outer(a, b), beta, alpha)
+decompose_as_torch_does(aten.addr)
+
+
+def _rows(x: Tensor) -> Tensor:
+    return x if x.dim() == 2 else x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
+
+
+def _batched(x: Tensor, batch: list[int]) -> Tensor:
+    return broadcast_to(x, [*batch, *x.shape[-2:]]).reshape(math.prod(batch), *x.shape[-2:])
+
+
+def _is_dynamic_column(x: Tensor) -> bool:
+    """``mm``'s backward would ask whether such a factor has one row, to choose a stride order."""
+    return is_dynamic_with_gradient(x) and x.dim() == 2 and layout_of(x).strides in ((1, 1), (1, 0))
+
+
+@composite("mm", when=_is_dynamic_column)
+def mm(input: Tensor, mat2: Tensor) -> Tensor:
+    result = input.unsqueeze(0).bmm(mat2.unsqueeze(0))
+    return aten._unsafe_view(result, result.shape[1:])
+
+
+@composite("torch.matmul", Tensor.matmul, Tensor.__matmul__, "linalg.matmul")
+def matmul(input: Tensor, other: Tensor) -> Tensor:
+    a, b = input, other
+    if not (isinstance(b, Tensor) and a.dim() and b.dim()):
+        return NotImplemented
+    if a.dim() == 1 and b.dim() == 1:
+        return a.dot(b)
+    if b.dim() <= 2:
+        result = _rows(a).mm(b) if b.dim() == 2 else _rows(a).mv(b)
+        return result if a.dim() == 2 else aten._unsafe_view(result, [*a.shape[:-1], *b.shape[1:]])
+    rows, a = a.shape[-2:-1], a if a.dim() > 1 else a.unsqueeze(0)
+    batch = common_sizes(a.shape[:-2], b.shape[:-2])
+    return aten._unsafe_view(
+        _batched(a, batch).bmm(_batched(b, batch)), [*batch, *rows, b.shape[-1]]
+    )
+
+
+@function("torch.matmul", Tensor.matmul, Tensor.__matmul__)
+def two_matrices(func: Func, *factors: Argument, **options: Argument) -> Result:
+    """The commonest case, without a second pass through the function mode."""
+    if (
+        options
+        or len(factors) != 2
+        or type(factors[0]) is not Tracked
+        or not isinstance(factors[1], Tensor)
+    ):
+        return NotImplemented
+    a, b = factors
+    plain = a.dim() == 2 and b.dim() == 2 and not (_is_dynamic_column(a) or _is_dynamic_column(b))
+    return a.mm(b) if plain else NotImplemented
+
+
+@composite("F.linear")
+def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    if not input.dim() or weight.dim() > 2:
+        return NotImplemented
+    if bias is None or bias.dim() > 1 or weight.dim() < 2 or _is_dynamic_column(input):
+        result = matmul(input, weight.t())
+        return result if bias is None else result + bias
+    result = torch.addmm(bias, _rows(input), weight.t())
+    return (
+        result
+        if input.dim() == 2
+        else aten._unsafe_view(result, [*input.shape[:-1], weight.shape[0]])
+    )
+
+
+# The sizes of the product to which each function adds its first argument.
+_PRODUCT_SIZES: dict[str, Callable[[Tensor, Tensor], Sequence[int]]] = {
+    "addmm": lambda a, b: (*a.shape[:1], *b.shape[1:]),
+    "addmv": lambda a, b: a.shape[:1],
+    "addr": lambda a, b: (*a.shape, *b.shape),
+    "addbmm": lambda a, b: (*a.shape[1:2], *b.shape[2:]),
+    "baddbmm": lambda a, b: (*a.shape[:2], *b.shape[2:]),
+}
+
+
+@function(*_PRODUCT_SIZES)
+def add_product(func: Func, *args: Argument, **options: Argument) -> Result:
+    if len(args) != 3 or not is_dynamic_with_gradient(args[0]):
+        return NotImplemented
+    addend, *factors = args
+    return func(stretch(addend, _PRODUCT_SIZES[func.__name__](*factors)), *factors, **options)
+
+
+@composite("F.bilinear")
+def bilinear(input1: Tensor, input2: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    if input1.dim() != input2.dim() or weight.dim() != 3:
+        return NotImplemented
+    for a, b in zip(input2.shape, (*input1.shape[:-1], weight.shape[2])):
+        agree(a, b)
+    halves = F.linear(input1, weight.mT.flatten(0, 1)).unflatten(-1, weight.shape[::2])
+    result = (halves * input2.unsqueeze(-2)).sum(-1)
+    return (result if bias is None else result + bias).contiguous()

@@ -3,58 +3,30 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
-from symshape._compat.core import OpOverload
-from symshape.call import map_values
-from symshape.context import here
-from symshape.device import is_lazy
-from symshape.layouts.layout import Sizes
+from symshape._compat.backend import lacks
+from symshape._compat.core import Argument, Func, OpOverload, Result
+from symshape._compat.names import aten
+from symshape._compat.trees import map_values
+from symshape.dispatch.registry import annotation, decompose_as_torch_does, rule
 from symshape.layouts.views import wrap_dim
-from symshape.padded import strided
-from symshape.padded.value import Padded
-from symshape.registry import decomposition, rule
+from symshape.ops._kit.buffers import at_capacity, cut_to
+from symshape.ops._kit.composite import composite, is_dynamic_with_gradient
+from symshape.ops._kit.dtypes import highest, lowest, require_inexact
+from symshape.ops._kit.ranges import index_into, is_whole, keeps_range, most_entries, range_of_value
+from symshape.ops._kit.reducing import Dims, reduced_dims, reduced_sizes, require_entries, true_mean
+from symshape.symbolic.intervals import combine
 from symshape.symbolic.terms import product
+from symshape.tensors.known import Values, values_of
+from symshape.tensors.padded import strided
+from symshape.tensors.padded.value import Padded
+from symshape.tensors.selection import count_of
 
-aten = torch.ops.aten
-
-Dims = int | Sequence[int] | None
-
-
-def highest(dtype: torch.dtype) -> Any:
-    if dtype == torch.bool:
-        return True
-    return math.inf if dtype.is_floating_point or dtype.is_complex else torch.iinfo(dtype).max
-
-
-def lowest(dtype: torch.dtype) -> Any:
-    if dtype == torch.bool:
-        return False
-    return -math.inf if dtype.is_floating_point or dtype.is_complex else torch.iinfo(dtype).min
-
-
-def reduced_dims(x: Padded, dims: Dims) -> list[int]:
-    """No dimensions means all of them."""
-    listed = [dims] if isinstance(dims, int) else dims or range(x.ndim)
-    return [dim for dim in (wrap_dim(d, x.ndim) for d in listed) if x.ndim]
-
-
-def reduced_sizes(x: Padded, dims: list[int], keepdim: bool) -> Sizes:
-    return tuple(1 if d in dims else n for d, n in enumerate(x.sizes) if keepdim or d not in dims)
-
-
-def require_entries(x: Padded, dims: list[int], name: str) -> None:
-    for dim in dims:
-        here().require(
-            x.sizes[dim] > 0, f"{name}(): expected reduction dim {dim} to have non-zero size"
-        )
-
-
-_IDENTITIES: dict[Any, Callable[[torch.dtype], Any]] = {
+_IDENTITIES: dict[Func, Callable[[torch.dtype], float]] = {
     **dict.fromkeys((aten.sum, aten.nansum, aten.any, aten.count_nonzero), lambda _: 0),
     **dict.fromkeys((aten.prod, aten.all), lambda _: 1),
     **dict.fromkeys((aten.max, aten.amax, aten.argmax), lowest),
@@ -63,7 +35,7 @@ _IDENTITIES: dict[Any, Callable[[torch.dtype], Any]] = {
 
 
 @rule(*_IDENTITIES)
-def reduce(op: OpOverload, x: Padded, *args: Any, **options: Any) -> Any:
+def reduce(op: OpOverload, x: Padded, *args: Argument, **options: Argument) -> Result:
     dim, keepdim = (*args, None, False)[0], len(args) > 1 and args[1]
     if op in (aten.any.dims, aten.all.dims) and dim == []:  # for these, none means none
         return x.like(op(x.data, *args))
@@ -79,59 +51,29 @@ def reduce(op: OpOverload, x: Padded, *args: Any, **options: Any) -> Any:
         args = (dims, *args[1:])
     elif not args and op in (aten.amax.default, aten.amin.default):
         args = (dims,)
-    if op is aten.nansum.default and is_lazy(data.device):
+    if op is aten.nansum.default and lacks(data.device, "nansum"):
         op, data = aten.sum.dim_IntList, data.masked_fill(data != data, 0)
         args = (dims, keepdim)
     result = op(data, *args, **options)
     return map_values(lambda data: Padded(data, sizes), result)
 
 
-def for_summing(data: Tensor) -> Tensor:
-    """Half precision is widened, as eager's kernels do inside."""
-    return data.to(torch.promote_types(data.dtype, torch.float32))
-
-
-def _require_inexact(dtype: torch.dtype, name: str) -> None:
-    if not (dtype.is_floating_point or dtype.is_complex):
-        raise RuntimeError(f"{name}(): expected a floating point or complex dtype, but got {dtype}")
-
-
-def true_mean(x: Padded, dims: list[int], keepdim: bool) -> Tensor:
-    total = for_summing(x.filled(0, dims)).sum(dims, keepdim)
-    count = x.count(dims)
-    return total / (count.to(total.dtype) if isinstance(count, Tensor) else count)
-
-
 @rule(aten.mean.default, aten.mean.dim)
 def mean(
-    op: OpOverload, x: Padded, dim: Dims = None, keepdim: bool = False, dtype: Any = None
+    op: OpOverload,
+    x: Padded,
+    dim: Dims = None,
+    keepdim: bool = False,
+    dtype: torch.dtype | None = None,
 ) -> Padded:
     dims, dtype = reduced_dims(x, dim), dtype or x.dtype
-    _require_inexact(dtype, "mean")
+    require_inexact(dtype, "mean")
     data = true_mean(x.like(x.data.to(dtype)), dims, keepdim)
     return Padded(data.to(dtype), reduced_sizes(x, dims, keepdim))
 
 
-@rule(aten.var.correction, aten.std.correction, aten.var_mean.correction, aten.std_mean.correction)
-def spread(
-    op: OpOverload, x: Padded, dim: Dims = None, correction: Any = None, keepdim: bool = False
-) -> Any:
-    name, dims = op.overloadpacket.__name__, reduced_dims(x, dim)
-    _require_inexact(x.dtype, name)
-    centre = true_mean(x, dims, keepdim=True)
-    gaps = x.like(x.data - centre).filled(0, dims)
-    squares = (gaps.abs() if gaps.is_complex() else gaps).square().sum(dims, keepdim)
-    freedom = torch.as_tensor(x.count(dims), device=x.device).to(squares.dtype)
-    result = squares / (freedom - (1 if correction is None else correction)).clamp(min=0)
-    result = (result.sqrt() if name.startswith("std") else result).to(x.dtype.to_real())
-    sizes = reduced_sizes(x, dims, keepdim)
-    if name.endswith("mean"):
-        return Padded(result, sizes), Padded(centre.reshape(result.shape).to(x.dtype), sizes)
-    return Padded(result, sizes)
-
-
 @rule(aten.logsumexp.default)
-def logsumexp(op: OpOverload, x: Padded, dim: Dims, keepdim: bool = False) -> Any:
+def logsumexp(op: OpOverload, x: Padded, dim: Dims, keepdim: bool = False) -> Padded:
     dims = reduced_dims(x, dim)
     if x.dtype.is_complex:
         return NotImplemented
@@ -144,61 +86,52 @@ def logsumexp(op: OpOverload, x: Padded, dim: Dims, keepdim: bool = False) -> An
     return Padded(total + peak.reshape(total.shape), reduced_sizes(x, dims, keepdim))
 
 
-@rule(aten.linalg_vector_norm.default)
-def vector_norm(
-    op: OpOverload,
-    x: Padded,
-    order: float = 2,
-    dim: Dims = None,
+decompose_as_torch_does(aten.aminmax, aten.trace)
+
+
+@composite("prod", when=is_dynamic_with_gradient)
+def prod(
+    input: Tensor,
+    dim: int | None = None,
     keepdim: bool = False,
-    dtype: Any = None,
-) -> Padded:
-    dims = reduced_dims(x, dim)
-    if order < 0 or order == math.inf:
-        require_entries(x, dims, "linalg.vector_norm")
-    data = x.filled(math.inf if order < 0 else 0, dims)
-    return Padded(op(data, order, dim, keepdim, dtype=dtype), reduced_sizes(x, dims, keepdim))
-
-
-@decomposition(
-    aten.norm.Scalar,
-    aten.norm.ScalarOpt_dim,
-    aten.norm.ScalarOpt_dtype,
-    aten.norm.ScalarOpt_dim_dtype,
-)
-def norm(
-    x: Tensor, p: Any = 2, dim: Any = None, keepdim: bool = False, dtype: Any = None
+    *,
+    dtype: torch.dtype | None = None,
 ) -> Tensor:
-    return torch.linalg.vector_norm(x, 2 if p is None else p, dim or None, keepdim, dtype=dtype)
+    buffer = at_capacity(input, input.new_ones(()))
+    if dim is None:
+        return buffer.prod(dtype=dtype)
+    sizes, dim = list(input.shape), wrap_dim(dim, input.dim())
+    sizes[dim : dim + 1] = [1] * keepdim
+    return cut_to(buffer.prod(dim, keepdim, dtype=dtype), sizes)
 
 
-@decomposition(aten.dist.default)
-def dist(a: Tensor, b: Tensor, p: float = 2) -> Tensor:
-    return torch.linalg.vector_norm(a - b, p)
+@annotation(aten.argmax.default, aten.argmin.default)
+def argmax_range(
+    op: OpOverload, x: Tensor, dim: int | None = None, keepdim: bool = False
+) -> Values:
+    return index_into(x, dim)
 
 
-@decomposition(aten.aminmax.default)
-def aminmax(x: Tensor, dim: int | None = None, keepdim: bool = False) -> tuple[Tensor, Tensor]:
-    dims = [] if dim is None else [dim]
-    return x.amin(dims, keepdim), x.amax(dims, keepdim)
+@annotation(aten.sum.default, aten.sum.dim_IntList, aten.cumsum.default, aten.count_nonzero)
+def sum_range(
+    op: OpOverload,
+    x: Tensor,
+    dims: Dims = None,
+    keepdim: bool = False,
+    dtype: torch.dtype | None = None,
+) -> Result:
+    counts = op.overloadpacket is aten.count_nonzero
+    if not (counts or is_whole(x)):
+        return None
+    (low, high), entries = (0, 1) if counts else range_of_value(x), most_entries(x, dims)
+    found = combine("Mul", (low, high), (0, entries))
+    every = op is not aten.cumsum.default and dtype in (None, torch.int64)
+    if every and (not dims or x.ndim == 1) and (counts or x.dtype == torch.bool):
+        return Values(found, count_of=count_of(x))
+    total = None if counts else values_of(x).total
+    if total is None:
+        return Values(found)
+    return Values((0, min(found[1], range_of_value(total)[1])), total=total if every else None)
 
 
-@decomposition(aten.trace.default)
-def trace(x: Tensor) -> Any:
-    return x.diagonal().sum() if x.ndim == 2 else NotImplemented
-
-
-@rule(aten._softmax.default, aten._log_softmax.default, aten._safe_softmax.default)
-def softmax(op: OpOverload, x: Padded, dim: int, *args: Any) -> Padded:
-    data = x.filled(-math.inf, wrap_dim(dim, x.ndim))
-    if op is not aten._safe_softmax.default:
-        return x.like(op(data, dim, *args))
-    return x.like(
-        data.softmax(dim, *args or [None]).masked_fill((data == -math.inf).all(dim, True), 0)
-    )
-
-
-@rule(aten._softmax_backward_data.default, aten._log_softmax_backward_data.default)
-def softmax_backward(op: OpOverload, grad: Padded, output: Padded, dim: int, dtype: Any) -> Padded:
-    grad, output = grad.resized(output.sizes), output.resized(output.sizes)
-    return output.like(op(grad.filled(0, dim), output.filled(0, dim), dim, dtype))
+keeps_range(aten.amax, aten.amin, aten.max.default, aten.min.default)

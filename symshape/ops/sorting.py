@@ -2,67 +2,55 @@
 
 from __future__ import annotations
 
-import math
-from typing import Any
+import functools
 
 import torch
 from torch import Tensor
 
-from symshape._compat.core import OpOverload
-from symshape.context import here
-from symshape.device import is_lazy
+from symshape._compat.core import Argument, OpOverload, Result
+from symshape._compat.names import aten
+from symshape.dispatch.registry import annotation, rule
 from symshape.layouts.views import wrap_dim
-from symshape.ops.on_xla import is_on_xla
-from symshape.ops.reductions import highest, lowest, require_entries
-from symshape.padded import strided
-from symshape.padded.broadcast import agree
-from symshape.padded.compact import quotient
-from symshape.padded.value import Padded, fit, replaced
-from symshape.registry import decomposition, rule
+from symshape.ops._kit.composite import composite, dynamic_or_lacking
+from symshape.ops._kit.ranges import hull, index_into, keeps_range
+from symshape.ops._kit.reducing import require_entries, stable_order
+from symshape.runtime.capacity import capacity_of
+from symshape.runtime.checks import require, require_all
+from symshape.runtime.sizes import on_device
 from symshape.symbolic.terms import Dim, all_of, product
-
-aten = torch.ops.aten
-
-
-def order(x: Padded, dim: int, descending: bool = False) -> Tensor:
-    """The stable order along ``dim``, with NaN as the largest value and padding last."""
-    keys = x.data
-    if is_lazy(keys.device) and keys.is_floating_point():
-        # XLA orders by bits, which puts -0 below 0 and some NaNs first.
-        keys = keys.masked_fill(keys == 0, 0).masked_fill(keys != keys, math.nan)
-    largest = math.nan if keys.is_floating_point() else highest(x.dtype)
-    keys = x.like(keys).filled(lowest(x.dtype) if descending else largest, dim)
-    keys = keys.to(torch.uint8) if keys.dtype == torch.bool else keys
-    # XLA's indices are int32 inside until something computes with them.
-    return keys.sort(dim=dim, descending=descending, stable=True).indices + 0
+from symshape.tensors.padded import strided
+from symshape.tensors.padded.compact import quotient
+from symshape.tensors.padded.value import Padded, fit, replaced
 
 
 @rule(aten.sort.default, aten.sort.stable)
 def sort(
-    op: OpOverload, x: Padded, dim: int = -1, descending: bool = False, stable: Any = None
-) -> Any:
-    indices = order(x, wrap_dim(dim, x.ndim), descending)
+    op: OpOverload, x: Padded, dim: int = -1, descending: bool = False, stable: bool | None = None
+) -> Result:
+    indices = stable_order(x, wrap_dim(dim, x.ndim), descending)
     return x.like(x.data.gather(dim, indices)), x.like(indices)
 
 
 @rule(aten.topk.default, symbolic=True)
 def topk(
     op: OpOverload, x: Padded, k: Dim, dim: int = -1, largest: bool = True, sorted: bool = True
-) -> Any:
+) -> Result:
     if not x.ndim:
         return NotImplemented
-    context, dim = here(), wrap_dim(dim, x.ndim)
-    context.require(all_of(k >= 0, k <= x.sizes[dim]), "selected index k out of range")
+    dim = wrap_dim(dim, x.ndim)
+    require(all_of(k >= 0, k <= x.sizes[dim]), "selected index k out of range")
     sizes = replaced(x.sizes, dim, k)
     if isinstance(k, int) and x.padding(dim) is None:
         return [Padded(data, sizes) for data in op(x.data, k, dim, largest, sorted)]
-    indices = fit(order(x, dim, largest), replaced(x.data.shape, dim, context.capacity(k)))  # type: ignore[arg-type]
+    indices = fit(stable_order(x, dim, largest), replaced(x.data.shape, dim, capacity_of(k)))
     return Padded(x.data.gather(dim, indices), sizes), Padded(indices, sizes)
 
 
-def _ranked(x: Padded, dim: int, rank: Any, keepdim: bool, first_nan: bool = False) -> Any:
+def _ranked(
+    x: Padded, dim: int, rank: Tensor | int, keepdim: bool, first_nan: bool = False
+) -> Result:
     """The value and index that ``rank``, a number or one for each row, has in sorted order."""
-    indices = order(x, dim)
+    indices = stable_order(x, dim)
     ranks = torch.zeros_like(indices.narrow(dim, 0, 1)) + rank
     indices = indices.gather(dim, ranks.clamp(0, x.data.shape[dim] - 1))
     if first_nan:
@@ -74,25 +62,25 @@ def _ranked(x: Padded, dim: int, rank: Any, keepdim: bool, first_nan: bool = Fal
 
 
 @rule(aten.kthvalue.default, symbolic=True)
-def kthvalue(op: OpOverload, x: Padded, k: Dim, dim: int = -1, keepdim: bool = False) -> Any:
+def kthvalue(op: OpOverload, x: Padded, k: Dim, dim: int = -1, keepdim: bool = False) -> Padded:
     if not x.ndim:
         return NotImplemented
     dim = wrap_dim(dim, x.ndim)
-    here().require(all_of(k >= 1, k <= x.sizes[dim]), "kthvalue(): selected number k out of range")
-    return _ranked(x, dim, here().scalar(k - 1, x.device), keepdim)
+    require(all_of(k >= 1, k <= x.sizes[dim]), "kthvalue(): selected number k out of range")
+    return _ranked(x, dim, on_device(k - 1, x.device), keepdim)
 
 
-def _median(op: OpOverload, x: Padded, dim: int, keepdim: bool) -> Any:
+def _median(op: OpOverload, x: Padded, dim: int, keepdim: bool) -> Result:
     if op.overloadpacket is aten.median:
         return _ranked(
-            x, dim, here().scalar((x.sizes[dim] - 1) // 2, x.device), keepdim, first_nan=True
+            x, dim, on_device((x.sizes[dim] - 1) // 2, x.device), keepdim, first_nan=True
         )
     numbers = x.like(x.data == x.data).filled(False, dim).sum(dim, True)
     return _ranked(x, dim, quotient((numbers - 1).clamp(min=0), 2), keepdim)
 
 
 @rule(aten.median.dim, aten.nanmedian.dim)
-def median_along(op: OpOverload, x: Padded, dim: int, keepdim: bool = False) -> Any:
+def median_along(op: OpOverload, x: Padded, dim: int, keepdim: bool = False) -> Padded:
     dim = wrap_dim(dim, x.ndim)
     require_entries(x, [dim], "median")
     return _median(op, x, dim, keepdim)
@@ -107,55 +95,69 @@ def median(op: OpOverload, x: Padded) -> Tensor:
     return _median(op, flat.like(flat.filled(of_nothing)), 0, False)[0].data
 
 
-@rule(aten.searchsorted.Tensor, always=is_on_xla)
-def searchsorted(
-    op: OpOverload,
-    keys: Padded,
-    x: Padded,
-    out_int32: bool = False,
-    right: bool = False,
-    side: Any = None,
-    sorter: Any = None,
-) -> Any:
-    """A binary search with a fixed number of steps, which looks at no padding."""
+_ROUNDINGS = {"lower": torch.floor, "higher": torch.ceil, "nearest": torch.round}
+
+
+def _quantile(
+    skips_nan: bool,
+    input: Tensor,
+    q: Tensor | float,
+    dim: int | None = None,
+    keepdim: bool = False,
+    *,
+    interpolation: str = "linear",
+) -> Result:
+    message = "quantile() q values must be in the range [0, 1]"
+    if isinstance(q, Tensor):
+        require_all((q >= 0) & (q <= 1), message)
+    else:
+        require((q >= 0) & (q <= 1), lambda: message)
+        q = input.new_full((), q)
     if (
-        not keys.ndim
-        or (keys.ndim > 1 and x.ndim != keys.ndim)
-        or side not in (None, "left", "right")
-        or (right and side == "left")
+        input.dtype not in (torch.float32, torch.float64)
+        or (q.dtype != input.dtype or q.dim() > 1 or not input.dim())
+        or interpolation not in (*_ROUNDINGS, "linear", "midpoint")
     ):
         return NotImplemented
-    if keys.ndim > 1:
-        batch = [agree(*pair) for pair in zip(keys.sizes[:-1], x.sizes[:-1])]
-        keys, x = keys.resized((*batch, keys.sizes[-1])), x.resized((*batch, x.sizes[-1]))
-    table, length = keys.data, keys.data.shape[-1]
-    if sorter is not None:
-        table = table.gather(-1, sorter.resized(keys.sizes).filled(0))
-    values = x.data.reshape(-1) if keys.ndim == 1 else x.data
-    found = torch.zeros_like(values, dtype=torch.int64)
-    for bit in reversed(range(length.bit_length())):
-        trial = found + (1 << bit)
-        key = table.gather(-1, (trial - 1).clamp(max=length - 1))
-        stops = key > values if right or side == "right" else key >= values
-        found = torch.where(stops | (trial > keys.count([-1])), found, trial)
-    return x.like(found.reshape(x.data.shape).to(torch.int32 if out_int32 else torch.int64))
-
-
-@decomposition(aten.searchsorted.Scalar)
-def searchsorted_number(keys: Tensor, x: Any, **options: Any) -> Tensor:
-    value = torch.full((), x, dtype=torch.result_type(keys, x), device=keys.device)
-    return torch.searchsorted(keys, value, **options)
-
-
-@decomposition(aten.bucketize.Tensor, aten.bucketize.Scalar)
-def bucketize(x: Any, boundaries: Tensor, **options: Any) -> Any:
-    return torch.searchsorted(boundaries, x, **options) if boundaries.ndim == 1 else NotImplemented
-
-
-@decomposition(aten.isin.Tensor_Tensor, aten.isin.Tensor_Scalar, aten.isin.Scalar_Tensor)
-def isin(x: Any, members: Any, assume_unique: bool = False, invert: bool = False) -> Tensor:
-    if not isinstance(members, Tensor):
-        found = x == members
+    require(input.numel() > 0, "quantile() input tensor must be non-empty")
+    if dim is None:
+        rows = input.flatten()[(None,) * input.dim() * keepdim]
     else:
-        found = ((x.unsqueeze(-1) if isinstance(x, Tensor) else x) == members.reshape(-1)).any(-1)
-    return ~found if invert else found
+        dim = wrap_dim(dim, input.dim())
+        rows = input.unsqueeze(-1).transpose(dim, -1) if keepdim else input.movedim(dim, -1)
+    rows = rows.sort().values
+    last, missing = rows.shape[-1] - 1, rows.isnan().sum(-1, keepdim=True)
+    if skips_nan:
+        ranks = (q * (last - missing)).clamp(min=0)
+    else:
+        ranks = torch.where(missing > 0, q.new_full((), last), q * last)
+    if interpolation in _ROUNDINGS:
+        found = rows.gather(-1, _ROUNDINGS[interpolation](ranks).long())
+    else:
+        below, above = (rows.gather(-1, to(ranks).long()) for to in (torch.floor, torch.ceil))
+        found = below.lerp(above, 0.5 if interpolation == "midpoint" else ranks - ranks.floor())
+    return found.movedim(-1, 0) if q.dim() else found.squeeze(-1)
+
+
+composite("quantile", when=dynamic_or_lacking("quantile"))(functools.partial(_quantile, False))
+composite("nanquantile", when=dynamic_or_lacking("quantile"))(functools.partial(_quantile, True))
+
+
+# Where the dimension stands among the arguments after the first.
+_RANKING = {
+    **dict.fromkeys((aten.max.dim, aten.min.dim, aten.median.dim, aten.mode.default), 0),
+    **dict.fromkeys(
+        (aten.sort.default, aten.sort.stable, aten.cummax.default, aten.cummin.default), 0
+    ),
+    **dict.fromkeys((aten.topk.default, aten.kthvalue.default), 1),
+}
+
+
+@annotation(*_RANKING)
+def rank_ranges(
+    op: OpOverload, x: Tensor, *args: Argument, dim: int = -1, **options: Argument
+) -> Result:
+    return hull(x), index_into(x, args[_RANKING[op]] if len(args) > _RANKING[op] else dim)
+
+
+keeps_range(aten.median.default)

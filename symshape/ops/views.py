@@ -3,27 +3,34 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
 from symshape._compat import core
-from symshape._compat.core import OpOverload
-from symshape.call import Call, map_values
-from symshape.context import here
+from symshape._compat.backend import backend_of
+from symshape._compat.core import Args, Argument, Func, Kwargs, OpOverload, Result
+from symshape._compat.names import aten
+from symshape._compat.trees import leaves, map_values
+from symshape.dispatch.call import Call
+from symshape.dispatch.mutation import rebind
+from symshape.dispatch.overloads import info_of, overloads
+from symshape.dispatch.registry import decompose_as_torch_does, intercept
+from symshape.dispatch.results import Ordered, allocate, finish, record
 from symshape.layouts import reshape, views
-from symshape.layouts.layout import Judge, Layout, dense, extent, interned, is_empty
-from symshape.mutation import rebind
-from symshape.padded import strided
-from symshape.padded.broadcast import agree
-from symshape.registry import info_of, intercept, overloads
-from symshape.results import Laid, allocate, finish, record
-from symshape.storage import Storage
+from symshape.layouts.layout import Layout, dense, extent, interned, is_empty
+from symshape.runtime import judge
+from symshape.runtime.capacity import reserve
+from symshape.runtime.checks import require
+from symshape.runtime.sizes import Size, to_term, to_terms
+from symshape.runtime.symint import SYMBOLIC
+from symshape.runtime.syncs import decide
 from symshape.symbolic.terms import any_of, eq
-from symshape.symint import SYMBOLIC, to_term
-from symshape.tensor import (
+from symshape.tensors.padded import strided
+from symshape.tensors.padded.broadcast import agree
+from symshape.tensors.storage import Storage
+from symshape.tensors.tensor import (
     Tracked,
     fills_its_memory,
     is_dynamic,
@@ -33,11 +40,7 @@ from symshape.tensor import (
     wrap,
 )
 
-aten = torch.ops.aten
-
-Algebra = Callable[..., Any]
-
-_ALGEBRA: dict[str, Algebra] = {
+_ALGEBRA: dict[str, Func] = {
     "alias": views.alias,
     "as_strided": views.as_strided,
     "detach": views.alias,
@@ -67,23 +70,21 @@ _ALGEBRA: dict[str, Algebra] = {
 _IN_PLACE = ("as_strided", "squeeze", "t", "transpose", "unsqueeze")
 
 
-def _is_native(x: Tensor, *arguments: Any) -> bool:
+def _is_native(x: Tensor, *arguments: Argument) -> bool:
     """Whether the device's own views will do: it has strides, and nothing is symbolic."""
-    return not (type(x) is Tracked or core.on_xla(x) or _any_symbolic(arguments))
+    return (
+        type(x) is not Tracked and backend_of(x.device).has_strides and not _any_symbolic(arguments)
+    )
 
 
-def _any_symbolic(values: Any) -> bool:
-    for value in values:
-        if type(value) in SYMBOLIC or (type(value) in (list, tuple) and _any_symbolic(value)):
-            return True
-    return False
+def _any_symbolic(values: Args) -> bool:
+    return bool(leaves(values, SYMBOLIC))
 
 
-def _derive(name: str, source: Layout, dtype: torch.dtype, args: Any, kwargs: Any) -> Any:
+def _derive(name: str, source: Layout, dtype: torch.dtype, args: Args, kwargs: Kwargs) -> Result:
     """The view's layout, or layouts, and dtype."""
-    context = here()
     if name == "view" and isinstance(args[0], torch.dtype):
-        return views.retype(context, source, dtype.itemsize, args[0].itemsize), args[0]
+        return views.retype(judge, source, dtype.itemsize, args[0].itemsize), args[0]
     if name in ("view_as_real", "view_as_complex"):
         if dtype.is_complex != (name == "view_as_real") or not (
             dtype.is_complex or dtype.is_floating_point
@@ -91,28 +92,28 @@ def _derive(name: str, source: Layout, dtype: torch.dtype, args: Any, kwargs: An
             raise RuntimeError(f"{name} is not supported for tensors of {dtype}")
         dtype = dtype.to_real() if dtype.is_complex else dtype.to_complex()
     if _any_symbolic(args):
-        args = map_values(lambda value: to_term(value, context.scope), args)
-    return _ALGEBRA[name](context, source, *args, **kwargs), dtype
+        args = map_values(to_term, args)
+    return _ALGEBRA[name](judge, source, *args, **kwargs), dtype
 
 
-def require_inside(judge: Judge, storage: Storage, layout: Layout, dtype: torch.dtype) -> None:
-    judge.require(
+def _require_inside(storage: Storage, layout: Layout, dtype: torch.dtype) -> None:
+    require(
         any_of(is_empty(layout.sizes), extent(layout) * dtype.itemsize <= storage.nbytes),
         f"setStorage: sizes {list(layout.sizes)}, strides {list(layout.strides)} and offset "
         f"{layout.offset} are out of bounds for storage of size {storage.nbytes}",
     )
 
 
-def _alias(name: str, op: OpOverload, x: Tensor, *args: Any, **kwargs: Any) -> Any:
+def _alias(name: str, op: OpOverload, x: Tensor, *args: Argument, **kwargs: Argument) -> Result:
     storage = storage_of(x)
     layouts, dtype = _derive(name, layout_of(x), x.dtype, args, kwargs)
     if name == "expand" and x.requires_grad and torch.is_grad_enabled():
         for old, new in zip(layout_of(x).sizes[::-1], layouts.sizes[::-1]):
             if old not in (1, new):  # autograd has to know whether to sum
-                here().decide(eq(old, new), "expand")
+                decide(eq(old, new), "expand")
     if name == "as_strided":
-        require_inside(here(), storage, layouts, dtype)
-        storage.carries = True  # its backward calls as_strided again
+        _require_inside(storage, layouts, dtype)
+        storage.tracks_grad = True  # its backward calls as_strided again
 
     def one(layout: Layout) -> Tracked:
         view = wrap(storage, interned(layout), dtype)
@@ -130,7 +131,7 @@ def _alias(name: str, op: OpOverload, x: Tensor, *args: Any, **kwargs: Any) -> A
     return map_values(one, layouts)
 
 
-def _view(name: str, op: OpOverload, x: Tensor, *args: Any, **kwargs: Any) -> Any:
+def _view(name: str, op: OpOverload, x: Tensor, *args: Argument, **kwargs: Argument) -> Result:
     if _is_native(x, *args) or (name == "detach" and type(x) is not Tracked):
         return NotImplemented
     if name == "detach" and _is_stealing_gradient(x):
@@ -146,7 +147,7 @@ def _is_stealing_gradient(x: Tensor) -> bool:
     return leaf is not None and type(leaf) is not Tracked and not dense(layout_of(x).sizes).symbols
 
 
-def _in_place(name: str, op: OpOverload, x: Tensor, *args: Any, **kwargs: Any) -> Any:
+def _in_place(name: str, op: OpOverload, x: Tensor, *args: Argument, **kwargs: Argument) -> Result:
     if _is_native(x, *args):
         return NotImplemented
     view = _alias(name, op, x, *args, **kwargs)
@@ -157,83 +158,83 @@ def _in_place(name: str, op: OpOverload, x: Tensor, *args: Any, **kwargs: Any) -
     return rebind(x, view)
 
 
-def _copy(name: str, op: OpOverload, x: Tensor, *args: Any, **kwargs: Any) -> Any:
+def _copy(name: str, op: OpOverload, x: Tensor, *args: Argument, **kwargs: Argument) -> Result:
     if _is_native(x, *args):
         return NotImplemented
     call = Call(info_of(op), (x, *args), kwargs)
     if name == "view" and not isinstance(args[0], torch.dtype):
-        sizes = reshape.infer_sizes(
-            here(), layout_of(x), [to_term(n, here().scope) for n in args[0]]
-        )
+        sizes = reshape.infer_sizes(judge, layout_of(x), to_terms(args[0]))
         pieces = strided.reshape(unwrap(x), sizes)
     else:
         pieces = map_values(unwrap, _alias(name, op, x, *args, **kwargs))
-    copies = map_values(lambda p: Laid(p.like(p.data.clone()), range(p.ndim)), pieces)
+    copies = map_values(lambda p: Ordered(p.like(p.data.clone()), range(p.ndim)), pieces)
     return finish(call, copies)
 
 
 def _write(storage: Storage, view: Layout, source: Tensor, dtype: torch.dtype) -> None:
     value = unwrap(source)
     message = "expected src to have a size equal to the slice of self"
-    here().require(value.ndim == len(view.sizes), message)
+    require(value.ndim == len(view.sizes), message)
     for have, want in zip(value.sizes, view.sizes):
         agree(have, want, message=message)
     storage.write(view, value.resized(view.sizes).data.to(dtype, copy=True))
 
 
-def _scatter(name: str, op: OpOverload, x: Tensor, source: Tensor, *args: Any) -> Any:
+def _scatter(name: str, op: OpOverload, x: Tensor, source: Tensor, *args: Argument) -> Result:
     """As in eager, the result is a copy of the whole storage, under ``x``'s layout."""
     if _is_native(x, *args) and type(source) is not Tracked:
         return NotImplemented
     layout = layout_of(x)
     if any(stride == 0 and size != 1 for size, stride in zip(layout.sizes, layout.strides)):
         layout = dense(layout.sizes)
-        storage = Storage(unwrap(x).data.clone(), layout, here().scope)
+        storage = Storage(unwrap(x).data.clone(), layout)
     else:
         storage = storage_of(x).copy()
     view, _ = _derive(name, layout, x.dtype, args, {})
     if name == "as_strided":
-        require_inside(here(), storage, view, x.dtype)
+        _require_inside(storage, view, x.dtype)
     _write(storage, view, source, x.dtype)
     if layout == storage.home and name != "as_strided":
         return allocate(Call(info_of(op), (x,), {}), storage.read(layout, x.dtype), layout)
-    storage.carries = True
+    storage.tracks_grad = True
     return wrap(storage, layout, x.dtype)
 
 
-def _backward(name: str, op: OpOverload, grad: Tensor, sizes: Any, *args: Any) -> Any:
+def _backward(
+    name: str, op: OpOverload, grad: Tensor, sizes: Sequence[Size], *args: Argument
+) -> Result:
     static = not (is_dynamic(grad) or _any_symbolic((sizes, *args)))
     if _is_native(grad, sizes, *args) or (static and name == "select"):  # which XLA gets right
         return NotImplemented
-    context = here()
-    layout = dense(tuple(to_term(size, context.scope) for size in sizes))
+    layout = dense(to_terms(sizes))
     view, _ = _derive(name, layout, grad.dtype, args, {})
-    zeros = torch.zeros(
-        context.reserve(layout.sizes, grad.dtype), dtype=grad.dtype, device=grad.device
-    )
-    storage = Storage(zeros, layout, context.scope)
+    zeros = torch.zeros(reserve(layout.sizes, grad.dtype), dtype=grad.dtype, device=grad.device)
+    storage = Storage(zeros, layout)
     _write(storage, view, grad, grad.dtype)
     return allocate(Call(info_of(op), (grad,), {}), storage.read(layout, grad.dtype), layout)
 
 
-def _register(handler: Callable[..., Any], name: str, spelling: str) -> None:
-    packet = getattr(aten, spelling, None)
-    for op in overloads(packet) if packet else ():
-        is_out = any(argument.is_out for argument in core.schema(op).arguments)
-        if not is_out and not core.is_composite(op):
+def _register(handler: Func, name: str, spelling: str) -> None:
+    for op in overloads(aten[spelling]):
+        if not (info_of(op).outs or core.is_composite(op)):
             intercept(op)(functools.partial(handler, name))
 
 
 for _name in _ALGEBRA:
     _register(_view, _name, _name)
-    _register(_copy, _name, f"{_name}_copy")
+    if "unsafe" not in _name:
+        _register(_copy, _name, f"{_name}_copy")
 for _name in _IN_PLACE:
     _register(_in_place, _name, f"{_name}_")
 for _name in ("as_strided", "diagonal", "select", "slice"):
     _register(_scatter, _name, f"{_name}_scatter")
+for _name in ("diagonal", "select", "slice"):
     _register(_backward, _name, f"{_name}_backward")
 
 
 @intercept(aten.lift_fresh.default, aten.detach_.default)
 def unchanged(op: OpOverload, x: Tensor) -> Tensor:
     return x
+
+
+decompose_as_torch_does(aten.unfold_backward, aten.narrow_copy)

@@ -5,27 +5,30 @@ from __future__ import annotations
 import collections
 import contextlib
 import functools
+import re
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
 
 import symshape.api  # noqa: F401  (which fills the tables of rules)
 from symshape._compat import core
-from symshape.context import active, local, untracked
+from symshape._compat.backend import backend_of, unobserved
+from symshape._compat.core import Args, Argument, Ctx, Func, Kwargs, Result
+from symshape.dispatch.block import block
+from symshape.dispatch.reentry import resumed
 from symshape.errors import SymShapeError
-from symshape.options import Options
-from symshape.padded.value import fit
 from symshape.replay import guards
 from symshape.replay.program import Program, random_state
-from symshape.replay.speculation import Rooms
-from symshape.replay.tape import Ref
-from symshape.resuming import resumed
-from symshape.source import user_site
-from symshape.symint import SYMBOLIC
-from symshape.tensor import Tracked, fills_its_memory, memory_key, unwrap
-from symshape.tracking import block
+from symshape.replay.speculation import Capacities
+from symshape.replay.tape import Values
+from symshape.runtime.checks import read_checks
+from symshape.runtime.context import active, local, untracked, using
+from symshape.runtime.options import Options
+from symshape.runtime.source import user_site
+from symshape.runtime.symint import SYMBOLIC
+from symshape.tensors.padded.value import fit
+from symshape.tensors.tensor import Tracked, fills_its_memory, memory_key, unwrap
 
 _MOST_SIGNATURES = 64
 _MOST_VARIANTS = 4  # of one signature, for states such as training and evaluation
@@ -34,14 +37,12 @@ _MOST_VARIANTS = 4  # of one signature, for states such as training and evaluati
 _not_compiled = torch.compiler.disable
 
 
-def capture(
-    fn: Callable[..., Any], *, padding: str = "auto", scalars: bool = False
-) -> Callable[..., Any]:
+def capture(fn: Func, *, padding: str = "auto", scalars: bool = False) -> Func:
     """Trace ``fn`` once for each signature to a static graph, and replay that.
 
     With ``padding="bucket"`` buffers get a power of two above the sizes seen so far. A call that
-    outgrows them is discarded, side effects included, and runs again with more room. A read of the
-    device in ``fn`` raises ``SyncError``.
+    outgrows them is discarded, side effects included, and runs again with larger ones. A read of
+    the device in ``fn`` raises ``SyncError``.
     """
     if not callable(fn):
         raise TypeError(f"capture() takes a function, not {type(fn).__name__}")
@@ -53,13 +54,13 @@ class _Traces:
 
     def __init__(self, padding: str) -> None:
         self.programs: collections.deque[Program] = collections.deque(maxlen=_MOST_VARIANTS)
-        self.rooms = Rooms(padding)
+        self.capacities = Capacities(padding)
 
 
 class _Call:
     """Arguments, split into the distinct tensors and a signature that holds all the rest."""
 
-    def __init__(self, args: Any, kwargs: Any) -> None:
+    def __init__(self, args: Args, kwargs: Kwargs) -> None:
         self.leaves, self.structure = core.tree_flatten((args, kwargs))
         self.tensors = list({id(x): x for x in self.leaves if isinstance(x, Tensor)}.values())
         self.places = {id(tensor): at for at, tensor in enumerate(self.tensors)}
@@ -71,8 +72,8 @@ class _Call:
     def is_symbolic(self) -> bool:
         return any(type(leaf) is Tracked or type(leaf) in SYMBOLIC for leaf in self.leaves)
 
-    def signature(self) -> Any:
-        def key(leaf: Any) -> Any:
+    def signature(self) -> Hashable:
+        def key(leaf: object) -> Hashable:
             if isinstance(leaf, Tensor):
                 return self.places[id(leaf)], guards.describe(leaf)
             if not isinstance(leaf, Hashable):
@@ -84,7 +85,7 @@ class _Call:
 
         return self.structure, tuple(map(key, self.leaves)), torch.is_grad_enabled(), self.casts
 
-    def apply(self, function: Callable[..., Any], *tensors: Tensor) -> Any:
+    def apply(self, function: Func, *tensors: Tensor) -> Result:
         leaves = [tensors[self.places[id(x)]] if isinstance(x, Tensor) else x for x in self.leaves]
         args, kwargs = core.tree_unflatten(leaves, self.structure)
         return function(*args, **kwargs)
@@ -94,22 +95,22 @@ class _Call:
 def _outside_any_block() -> Iterator[None]:
     outer, local.context = local.context, None
     try:
-        with core.no_modes() if outer else contextlib.nullcontext():
+        with unobserved() if outer else contextlib.nullcontext():
             yield
     finally:
         local.context = outer
 
 
 class Captured:
-    def __init__(self, function: Callable[..., Any], options: Options) -> None:
+    def __init__(self, function: Func, options: Options) -> None:
         functools.update_wrapper(self, function, updated=())
         self._function, self._options = function, options
-        self._traces: dict[Any, _Traces] = {}
+        self._traces: dict[Hashable, _Traces] = {}
 
-    def __get__(self, instance: Any, owner: type | None = None) -> Any:
+    def __get__(self, instance: object, owner: type | None = None) -> Result:
         return self if instance is None else functools.partial(self, instance)
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, *args: Argument, **kwargs: Argument) -> Result:
         call, traces = self._look_up(args, kwargs)
         if traces is None:
             return self._tracked(args, kwargs)
@@ -118,12 +119,13 @@ class Captured:
         return _finish(program, values, call.tensors)
 
     @_not_compiled
-    def _look_up(self, args: Any, kwargs: Any) -> tuple[_Call, _Traces | None]:
+    def _look_up(self, args: Args, kwargs: Kwargs) -> tuple[_Call, _Traces | None]:
         call, outer = _Call(args, kwargs), active()
         if call.is_symbolic() or (outer and outer.is_recorded):
             return call, None
         if outer:
-            outer.read_checks()
+            with using():
+                read_checks()
         with core.no_functions():
             signature = call.signature()
         traces = self._traces.pop(signature, None) or _Traces(self._options.padding)
@@ -133,7 +135,7 @@ class Captured:
         return call, traces
 
     @_not_compiled
-    def _tracked(self, args: Any, kwargs: Any) -> Any:
+    def _tracked(self, args: Args, kwargs: Kwargs) -> Result:
         """Arguments with symbolic layouts, or a capture within a capture, run under tracking."""
         outer = active()
         if outer and outer.is_recorded:
@@ -141,7 +143,7 @@ class Captured:
         with block(self._options):
             return self._function(*args, **kwargs)
 
-    def _run(self, call: _Call, traces: _Traces) -> tuple[Program, dict[Ref, Any]]:
+    def _run(self, call: _Call, traces: _Traces) -> tuple[Program, Values]:
         program, is_fresh = self._program(call, traces)
         values, rewind = _inputs(program, call.tensors)
         try:
@@ -149,12 +151,12 @@ class Captured:
             with torch.no_grad(), core.no_autocast() if call.casts else contextlib.nullcontext():
                 for segment in program.forward:
                     segment(values)
-        except (IndexError, RuntimeError):
+        except (IndexError, RuntimeError) as error:
             # The CPU may trip over buffers that overflowed. If not, a new trace says what is wrong.
-            if is_fresh or not program.rooms:
+            if is_fresh or not program.guesses or not _is_about_indices(error):
                 raise
         else:
-            if not _overflowed(program, values, traces.rooms):
+            if not _overflowed(program, values, traces.capacities):
                 return program, values
         rewind()
         traces.programs.remove(program)
@@ -168,31 +170,37 @@ class Captured:
                     return program, False
         rewind, traced = random_state(), functools.partial(call.apply, self._function)
         try:
-            program = Program(traced, call.tensors, self._options, traces.rooms, self._function)
+            program = Program(
+                traced, call.tensors, self._options, traces.capacities, self._function
+            )
         finally:
             rewind()
         traces.programs.appendleft(program)
         return program, True
 
 
+def _is_about_indices(error: Exception) -> bool:
+    """Kernels have no one type for that, and running out of memory must not pass for it."""
+    return isinstance(error, IndexError) or bool(re.search("out of (bounds|range)", str(error)))
+
+
 _overflowed = _not_compiled(Program.overflowed)
 
 
 @_not_compiled
-def _inputs(
-    program: Program, arguments: Sequence[Tensor]
-) -> tuple[dict[Ref, Any], Callable[[], None]]:
+def _inputs(program: Program, arguments: Sequence[Tensor]) -> tuple[Values, Callable[[], None]]:
     with core.no_functions(), torch.no_grad():
         if program.writes:
             _refuse_aliases(program, arguments)
         given = list(map(_laid_out_as_traced, arguments))
         values = {ref: source(given) for ref, source in program.sources.items()}
-    return values, random_state() if program.random and program.rooms else lambda: None
+    return values, random_state() if program.random and program.guesses else lambda: None
 
 
 def _laid_out_as_traced(x: Tensor) -> Tensor:
     """The trace saw copies, which start where their memory does. A leaf is needed for its grad."""
-    as_it_is = core.on_xla(x) or fills_its_memory(x) or (x.requires_grad and x.is_leaf)
+    as_it_is = not backend_of(x.device).has_strides or fills_its_memory(x)
+    as_it_is |= x.requires_grad and x.is_leaf
     return x if as_it_is else x.clone()
 
 
@@ -207,7 +215,7 @@ def _refuse_aliases(program: Program, arguments: Sequence[Tensor]) -> None:
 
 
 @_not_compiled
-def _finish(program: Program, values: dict[Ref, Any], arguments: Sequence[Tensor]) -> Any:
+def _finish(program: Program, values: Values, arguments: Sequence[Tensor]) -> Result:
     with torch.no_grad():
         program.commit(values, arguments)
     needs_scope = not program.results.is_plain
@@ -229,15 +237,15 @@ class _Replayed(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, program: Program, saved: dict[Ref, Any], results: list[Tensor], *inputs: Tensor
-    ) -> Any:
+        ctx: Ctx, program: Program, saved: Values, results: list[Tensor], *inputs: Tensor
+    ) -> Result:
         ctx.program, ctx.refs = program, list(saved)
         ctx.save_for_backward(*saved.values())
         return tuple(result.detach() for result in results)
 
     @staticmethod
     @torch.autograd.function.once_differentiable
-    def backward(ctx: Any, *grads: Tensor) -> Any:
+    def backward(ctx: Ctx, *grads: Tensor) -> Result:
         program, values = ctx.program, dict(zip(ctx.refs, ctx.saved_tensors))
         with resumed(grads), untracked(), core.no_autocast():
             for (ref, shape), grad in zip(program.cotangents.values(), grads):

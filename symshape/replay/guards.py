@@ -6,7 +6,7 @@ import contextlib
 import dis
 import functools
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from types import CellType, CodeType
 from typing import Any
 
@@ -17,22 +17,25 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.overrides import TorchFunctionMode
 
 from symshape._compat import core
-from symshape.call import tensors_in
+from symshape._compat.backend import backend_of
+from symshape._compat.core import Args, Func, Kwargs, Result, Types
+from symshape._compat.trees import tensors_in
 from symshape.replay.tape import Tape
-from symshape.tensor import Tracked
+from symshape.tensors.storage import Storage
+from symshape.tensors.tensor import Tracked
 
 
-def describe(tensor: Tensor) -> Any:
-    strides = None if core.on_xla(tensor) else tensor.stride()
+def describe(tensor: Tensor) -> object:
+    strides = tensor.stride() if backend_of(tensor.device).has_strides else None
     return tensor.shape, strides, tensor.dtype, tensor.device, tensor.requires_grad
 
 
-def _module_state(module: torch.nn.Module) -> Any:
+def _module_state(module: torch.nn.Module) -> object:
     return module.training, [id(tensor) for tensor in core.own_tensors(module)]
 
 
-def _optimizer_state(optimizer: torch.optim.Optimizer) -> Any:
-    def frozen(value: Any) -> Any:
+def _optimizer_state(optimizer: torch.optim.Optimizer) -> object:
+    def frozen(value: object) -> object:
         return (
             id(value)
             if isinstance(value, Tensor)
@@ -45,7 +48,7 @@ def _optimizer_state(optimizer: torch.optim.Optimizer) -> Any:
     return [{name: frozen(value) for name, value in table.items()} for table in tables]
 
 
-def _is_empty(cell: Any) -> bool:
+def _is_empty(cell: CellType) -> bool:
     return cell == CellType()  # which compares no contents
 
 
@@ -54,7 +57,7 @@ def _globals_read(code: CodeType) -> set[str]:
     return {step.argval for step in dis.get_instructions(code) if step.opname == "LOAD_GLOBAL"}
 
 
-def closure_state(function: Any) -> Any:
+def closure_state(function: Any) -> object:
     """Which tensors the function's free and global names stand for."""
     cells = [cell.cell_contents for cell in function.__closure__ or () if not _is_empty(cell)]
     named = [function.__globals__.get(name) for name in _globals_read(function.__code__)]
@@ -67,16 +70,18 @@ class Guards(TorchFunctionMode):
     def __init__(self, tape: Tape) -> None:
         super().__init__()
         self.tape = tape
-        self.states: dict[Any, tuple[Any, Callable[[Any], Any], Any]] = {}
+        self.states: dict[Any, tuple[Any, Func, Any]] = {}
         self.grads: dict[int, tuple[Tensor, Tensor | None]] = {}  # of each leaf, before the trace
 
-    def watch(self, subject: Any, state: Callable[[Any], Any]) -> None:
+    def watch(self, subject: object, state: Func) -> None:
         if (id(subject), state) not in self.states:
             self.states[id(subject), state] = subject, state, state(subject)
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        self, func: Func, types: Types, args: Args = (), kwargs: Kwargs | None = None
+    ) -> Result:
         with core.no_functions():
-            for tensor in tensors_in([args, list((kwargs or {}).values())]):
+            for tensor in tensors_in([args, kwargs]):
                 self.meet(tensor)
         return func(*args, **kwargs or {})
 
@@ -92,7 +97,7 @@ class Guards(TorchFunctionMode):
     def watching(self) -> Iterator[None]:
         thread = threading.get_ident()
 
-        def hook(state: Callable[[Any], Any], subject: Any, *_: Any) -> None:
+        def hook(state: Func, subject: object, *_: object) -> None:
             if threading.get_ident() == thread:
                 self.watch(subject, state)
 
@@ -104,5 +109,5 @@ class Guards(TorchFunctionMode):
             yield
 
 
-def _buffer(storage: Any) -> int:
+def _buffer(storage: Storage) -> int:
     return id(storage.buffer)

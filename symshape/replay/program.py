@@ -5,27 +5,31 @@ from __future__ import annotations
 import functools
 import operator
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from symshape import checks, device
-from symshape._compat import core, xla
-from symshape.context import untracked
+from symshape._compat import backend, core, xla
+from symshape._compat.backend import backend_of
+from symshape._compat.core import Func, Result
+from symshape._compat.names import aten
+from symshape._compat.trees import tensors_in
+from symshape.dispatch.block import opened
+from symshape.dispatch.reentry import new_scope
 from symshape.errors import SymShapeError
-from symshape.options import Options
+from symshape.ops.autograd import Backwards
 from symshape.replay import guards
 from symshape.replay.results import Results, cotangent_for
-from symshape.replay.speculation import Rooms, TracingContext
-from symshape.replay.tape import Entry, Ref, Segment, Tape
-from symshape.source import user_site
-from symshape.tensor import fills_its_memory
-from symshape.tracking import opened
+from symshape.replay.speculation import Capacities
+from symshape.replay.tape import Entry, Ref, Segment, Tape, Values
+from symshape.runtime.checks import Pending, first_failure
+from symshape.runtime.context import Context, here, untracked
+from symshape.runtime.options import Options
+from symshape.runtime.records import Variable
+from symshape.runtime.source import user_site
+from symshape.tensors.tensor import fills_its_memory
 
-aten = torch.ops.aten
-
-Source = Callable[[Sequence[Tensor]], Any]  # finds a tensor, given the call's tensor arguments
+Source = Callable[[Sequence[Tensor]], Result]  # finds a tensor, given the call's tensor arguments
 
 
 def random_state() -> Callable[[], None]:
@@ -50,13 +54,14 @@ class Program:
 
     def __init__(
         self,
-        function: Callable[..., Any],
+        function: Func,
         arguments: Sequence[Tensor],
         options: Options,
-        rooms: Rooms,
-        watched: Any,
+        capacities: Capacities,
+        watched: Func,
     ) -> None:
-        tape, context = Tape(), TracingContext(options, rooms)
+        tape, guessed = Tape(), list[Variable]()
+        context = Context(new_scope(options), True, functools.partial(capacities.guess, guessed))
         noted = guards.Guards(tape)
         if hasattr(watched, "__closure__"):
             noted.watch(watched, guards.closure_state)
@@ -69,35 +74,36 @@ class Program:
             with tape, noted.watching(), opened(context):
                 returned = function(*copies)
                 with core.no_functions():
-                    self._note_results(returned, tape, context, noted)
+                    self._note_results(returned, tape, guessed, noted)
                 split = len(tape.entries)
-                self._trace_backward(core.tree_leaves(returned), tape, context)
+                self._trace_backward(core.tree_leaves(returned), tape)
         finally:
             _undo(tape, noted)
         self._connect(tape, noted, copies)
         self._build(tape, split, compiles=fallbacks == xla.fallback_count())
 
     def _note_results(
-        self, returned: Any, tape: Tape, context: TracingContext, noted: guards.Guards
+        self, returned: Result, tape: Tape, guessed: list[Variable], noted: guards.Guards
     ) -> None:
         with untracked():
             self.results = Results(returned, tape)
-            self.rooms = [((v.site, v.op), v.room) for v in context.guessed]
-            self.failures = list(context.checks.numbers)
-            parts = [v.value for v in context.guessed] + list(context.checks.flags.values())
-            where = max((part.device for part in parts), key=device.is_lazy, default=None)
+            pending = here().state[Pending]
+            self.guesses = [((v.site, v.op), v.capacity) for v in guessed]
+            self.failures = list(pending.numbers)
+            parts = [v.value for v in guessed] + list(pending.flags.values())
+            where = backend.most_static(part.device for part in parts) if parts else None
             self.status = where and tape.ref(torch.cat([p.reshape(1).to(where) for p in parts]))
             changed = [(leaf, old) for leaf, old in noted.grads.values() if leaf.grad is not old]
             self._new_grads = [(leaf, tape.ref(leaf.grad)) for leaf, _ in changed]
 
-    def _trace_backward(self, leaves: list[Any], tape: Tape, context: TracingContext) -> None:
+    def _trace_backward(self, leaves: list[Result], tape: Tape) -> None:
         """Record the gradients too, for a caller who differentiates the results."""
         self.cotangents: dict[int, tuple[Ref, torch.Size]] = {}
         self._gradients: list[tuple[Tensor, Ref]] = []
         with core.no_functions():
             wanted = [t for t in tape.outside.values() if isinstance(t, Tensor) and t.requires_grad]
             results = {at: leaves[at] for at in self.results.differentiable}
-            if context.graph_was_freed or not (results and wanted):
+            if here().state[Backwards].freed_graph or not (results and wanted):
                 return
             with untracked():
                 given = {at: cotangent_for(result, tape) for at, result in results.items()}
@@ -112,7 +118,7 @@ class Program:
         """Say where each tensor from outside is to be found on a later call."""
         finders: dict[int, Source] = {id(c): operator.itemgetter(at) for at, c in enumerate(copies)}
 
-        def finder(tensor: Any) -> Source:
+        def finder(tensor: object) -> Source:
             return finders.get(id(tensor)) or (lambda _: tensor)
 
         self.had_grad = [(finder(leaf), grad is not None) for leaf, grad in noted.grads.values()]
@@ -130,7 +136,9 @@ class Program:
         self.gradients = [(finder(tensor), ref) for tensor, ref in self._gradients]
         self.writes = [(self.sources[ref], ref) for ref in tape.backups]
         del self._new_grads, self._gradients
-        self.lazy = any(isinstance(value, Tensor) and core.on_xla(value) for value in tape.values)
+        self.lazy = any(
+            backend_of(tensor.device).compiles_per_shape for tensor in tensors_in(tape.values)
+        )
         self.random = any(
             torch.Tag.nondeterministic_seeded in getattr(e.op, "tags", ()) for e in tape.entries
         )
@@ -151,7 +159,9 @@ class Program:
         self.saved = [ref for segment in self.backward for ref in segment.inputs] + grads
         self.forward = self._segments(entries, wanted + self.saved, compiles)
 
-    def _segments(self, entries: list[Entry], wanted: list[Any], compiles: bool) -> list[Segment]:
+    def _segments(
+        self, entries: list[Entry], wanted: list[Result], compiles: bool
+    ) -> list[Segment]:
         if not self.lazy:
             return [Segment(entries, wanted)] if entries else []
         on_host = [entry for entry in entries if entry.on_host]
@@ -165,18 +175,18 @@ class Program:
             (leaf(arguments).grad is not None) == had for leaf, had in self.had_grad
         )
 
-    def overflowed(self, values: dict[Ref, Any], rooms: Rooms) -> bool:
-        """Whether a size outgrew its room, which then grows. If none did, a failed check raises."""
+    def overflowed(self, values: Values, capacities: Capacities) -> bool:
+        """Whether a size outgrew its capacity, which then grows. If not, a failed check raises."""
         status = values[self.status].tolist() if self.status else []
-        if any(not low <= n <= high for n, (_, (low, high)) in zip(status, self.rooms)):  # type: ignore[misc]
-            for value, (maker, _) in zip(status, self.rooms):
-                rooms.fitting(maker, value)
+        if any(not low <= n <= high for n, (_, (low, high)) in zip(status, self.guesses)):  # type: ignore[misc]
+            for value, (maker, _) in zip(status, self.guesses):
+                capacities.fitting(maker, value)
             return True
-        for number in filter(None, status[len(self.rooms) :]):
-            raise checks.failure(*self.failures[number - 2])
+        if failure := first_failure(status[len(self.guesses) :], self.failures):
+            raise failure
         return False
 
-    def commit(self, values: dict[Ref, Any], arguments: Sequence[Tensor]) -> None:
+    def commit(self, values: Values, arguments: Sequence[Tensor]) -> None:
         for target, ref in self.writes:
             target(arguments).copy_(values[ref])
         for leaf, ref in self.new_grads:

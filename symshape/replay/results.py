@@ -9,14 +9,18 @@ import torch
 from torch import Tensor
 
 from symshape._compat import core
-from symshape.context import here
+from symshape._compat.backend import unobserved
+from symshape._compat.core import Result
 from symshape.layouts.layout import Layout, dense, mapped
-from symshape.records import Variable
-from symshape.replay.tape import Ref, Tape
-from symshape.storage import Storage
+from symshape.replay.tape import Ref, Tape, Values
+from symshape.runtime.capacity import capacities_of
+from symshape.runtime.context import here
+from symshape.runtime.records import Variable
+from symshape.runtime.sizes import to_term
+from symshape.runtime.symint import is_ours, to_symint
 from symshape.symbolic import terms
-from symshape.symint import is_ours, to_symint, to_term
-from symshape.tensor import Tracked, layout_of, wrap
+from symshape.tensors.storage import Storage
+from symshape.tensors.tensor import Tracked, layout_of, wrap, wrap_buffer
 
 
 class _View(NamedTuple):
@@ -34,7 +38,7 @@ class _Symbol(NamedTuple):
 
 
 class Results:
-    def __init__(self, returned: Any, tape: Tape) -> None:
+    def __init__(self, returned: Result, tape: Tape) -> None:
         scope = here().scope
         leaves, self.structure = core.tree_flatten(returned)
         self.recipes: list[Any] = []
@@ -45,7 +49,7 @@ class Results:
                 recipe: Any = _View(tape.ref(buffer), home, layout_of(leaf), leaf.dtype)
                 used |= home.symbols | recipe.layout.symbols
             else:
-                recipe = to_term(leaf, scope) if is_ours(leaf) else tape.ref(leaf)
+                recipe = to_term(leaf) if is_ours(leaf) else tape.ref(leaf)
                 used |= terms.symbols_of([recipe])
             self.recipes.append(recipe)
         self.symbols = {
@@ -67,17 +71,17 @@ class Results:
     def is_plain(self) -> bool:
         return not any(isinstance(recipe, _View | terms.Term) for recipe in self.recipes)
 
-    def leaves(self, values: dict[Ref, Any]) -> list[Any]:
+    def leaves(self, values: Values) -> list[Any]:
         """The results, with new symbols in the current scope unless they are all plain."""
         if self.is_plain:
             return [
                 values[recipe] if isinstance(recipe, Ref) else recipe for recipe in self.recipes
             ]
-        scope, storages, renaming, leases = here().scope, {}, [], []
+        scope, storages, renaming, handles = here().scope, {}, [], []
         for name, (value, variable) in self.symbols.items():
-            symbol, lease = scope.declare(variable.again(values[value]))
+            symbol, handle = scope.declare(variable.again(values[value]))
             renaming.append((name, symbol))
-            leases.append(lease)
+            handles.append(handle)
 
         def renamed(value: Any) -> Any:
             return terms.substitute(value, tuple(renaming))
@@ -93,7 +97,7 @@ class Results:
                 )
             if recipe.buffer not in storages:
                 storages[recipe.buffer] = Storage(
-                    values[recipe.buffer].clone(), mapped(recipe.home, renamed), scope
+                    values[recipe.buffer].clone(), mapped(recipe.home, renamed)
                 )
             return wrap(storages[recipe.buffer], mapped(recipe.layout, renamed), recipe.dtype)
 
@@ -103,11 +107,7 @@ class Results:
 def cotangent_for(result: Tensor, tape: Tape) -> tuple[Tensor, Ref]:
     """A stand-in for the gradient of ``result``, and the place of its padded data."""
     layout = dense(layout_of(result).sizes)
-    with core.no_dispatch_modes(), core.excluding_functionalize(False):
-        data = torch.zeros(
-            here().capacities(layout.sizes), dtype=result.dtype, device=result.device
-        )
+    with unobserved():
+        data = torch.zeros(capacities_of(layout.sizes), dtype=result.dtype, device=result.device)
     ref = tape.ref(data)
-    return (
-        wrap(Storage(data, layout, here().scope), layout, data.dtype) if layout.symbols else data
-    ), ref
+    return (wrap_buffer(data, layout) if layout.symbols else data), ref

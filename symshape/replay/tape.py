@@ -5,17 +5,17 @@ from __future__ import annotations
 import operator
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import torch
 from torch import Tensor, fx
 
-from symshape import device
-from symshape._compat import core, xla
-from symshape.call import map_values, tensors_in
-from symshape.registry import info_of
-
-aten = torch.ops.aten
+from symshape._compat import backend, core, xla
+from symshape._compat.backend import backend_of
+from symshape._compat.core import Args, Argument, Func, Kwargs, OpOverload, Result, Types
+from symshape._compat.names import aten
+from symshape._compat.trees import leaves, map_values, tensors_in
+from symshape.dispatch.overloads import info_of
 
 
 @dataclass(frozen=True)
@@ -25,22 +25,19 @@ class Ref:
     number: int
 
 
+Values: TypeAlias = dict[Ref, Any]  # tensors, and generators
+
+
 class Entry(NamedTuple):
-    op: Any
-    args: Any  # with a Ref for each tensor, as are the others
-    kwargs: dict[str, Any]
-    result: Any
+    op: Func
+    args: Args  # with a Ref for each tensor, as are the others
+    kwargs: Kwargs
+    result: Result
     on_host: bool  # it touches the CPU
 
 
-def refs_in(value: Any) -> list[Ref]:
-    found: list[Any] = []
-    map_values(found.append, value)
-    return [item for item in found if isinstance(item, Ref)]
-
-
 def inputs_of(entry: Entry) -> list[Ref]:
-    return refs_in([entry.args, list(entry.kwargs.values())])
+    return leaves([entry.args, entry.kwargs], Ref)
 
 
 class Tape(core.TorchDispatchMode):
@@ -50,7 +47,7 @@ class Tape(core.TorchDispatchMode):
         super().__init__()
         self.entries: list[Entry] = []
         self.values: list[Any] = []  # by number; holding them keeps their ids unique
-        self.outside: dict[Ref, Any] = {}  # what the tape did not make
+        self.outside: Values = {}  # what the tape did not make
         self.backups: dict[Ref, Tensor] = {}
         self._refs: dict[int, Ref] = {}
         self._by_memory: dict[Any, list[Ref]] = {}
@@ -59,19 +56,19 @@ class Tape(core.TorchDispatchMode):
         found = self._known(tensor)
         return found is not None and found not in self.outside
 
-    def new_ref(self, value: Any) -> Ref:
+    def new_ref(self, value: Argument) -> Ref:
         self.values.append(value)
         return Ref(len(self.values) - 1)
 
-    def _add(self, value: Any) -> Ref:
+    def _add(self, value: Argument) -> Ref:
         found = self._refs[id(value)] = self.new_ref(value)
         if isinstance(value, Tensor):
             self._by_memory.setdefault(value.untyped_storage(), []).append(found)
         return found
 
-    def _known(self, value: Any) -> Ref | None:
+    def _known(self, value: Argument) -> Ref | None:
         found = self._refs.get(id(value))
-        if found is not None or not getattr(value, "is_xla", False):
+        if found is not None or not _is_lazy(value):
             return found
         # Autograd makes shallow copies of XLA tensors, and tells no mode.
         alike = [
@@ -85,7 +82,7 @@ class Tape(core.TorchDispatchMode):
         ]
         return same[0] if same else alike[0] if alike else None
 
-    def ref(self, value: Any) -> Any:
+    def ref(self, value: Argument) -> Result:
         if not isinstance(value, Tensor | torch.Generator):
             return value
         found = self._known(value)
@@ -98,17 +95,19 @@ class Tape(core.TorchDispatchMode):
         """The tensors from outside that share its memory."""
         return [r for r in self._by_memory.get(tensor.untyped_storage(), ()) if r in self.outside]
 
-    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(
+        self, op: OpOverload, types: Types, args: Args = (), kwargs: Kwargs | None = None
+    ) -> Result:
         with core.no_functions(), core.excluding_functionalize(False):
             return self._run(op, args, kwargs or {})
 
-    def _run(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        given = tensors_in([args, list(kwargs.values())])
-        where = next((tensor.device for tensor in given if core.on_xla(tensor)), None)
+    def _run(self, op: OpOverload, args: Args, kwargs: Kwargs) -> Result:
+        given = tensors_in([args, kwargs])
+        where = next((tensor.device for tensor in given if _is_lazy(tensor)), None)
         if where is not None:
             args = map_values(lambda value: self._uploaded(value, where), args)
         ref_args = map_values(self.ref, args)
-        ref_kwargs = {name: map_values(self.ref, value) for name, value in kwargs.items()}
+        ref_kwargs = map_values(self.ref, kwargs)
         for target in _written(op, args, kwargs):
             for found in self.sharing_memory(target):
                 if found not in self.backups:
@@ -121,17 +120,17 @@ class Tape(core.TorchDispatchMode):
             )
         return result
 
-    def _uploaded(self, value: Any, where: torch.device) -> Any:
+    def _uploaded(self, value: Argument, where: torch.device) -> Result:
         """An XLA graph can take no tensor from the host, so the move is an entry of its own."""
         if isinstance(value, Tensor) and value.is_cpu:
-            moved = device.move(value, where)
+            moved = backend.move(value, where)
             self.entries.append(
-                Entry(device.move, (self.ref(value), where), {}, self._defined(moved), True)
+                Entry(backend.move, (self.ref(value), where), {}, self._defined(moved), True)
             )
             return moved
         return value
 
-    def _defined(self, value: Any) -> Any:
+    def _defined(self, value: Argument) -> Result:
         if not isinstance(value, Tensor):
             return None
         if id(value) in self._refs:
@@ -139,7 +138,11 @@ class Tape(core.TorchDispatchMode):
         return self._add(value)
 
 
-def _written(op: Any, args: Any, kwargs: dict[str, Any]) -> list[Tensor]:
+def _is_lazy(value: object) -> bool:
+    return isinstance(value, Tensor) and backend_of(value.device).compiles_per_shape
+
+
+def _written(op: OpOverload, args: Args, kwargs: Kwargs) -> list[Tensor]:
     if op is aten.native_batch_norm.default and args[5]:  # its schema does not own up
         return tensors_in(args[3:5])
     places = info_of(op).written
@@ -153,24 +156,24 @@ class Segment:
         self, entries: Sequence[Entry], wanted: Sequence[Ref], for_xla: bool = False
     ) -> None:
         graph, nodes = fx.Graph(), {}
-        defined = {ref for entry in entries for ref in refs_in(entry.result)}
+        defined = {ref for entry in entries for ref in leaves(entry.result, Ref)}
         used = (ref for entry in entries for ref in inputs_of(entry))
         self.inputs = list(dict.fromkeys(ref for ref in used if ref not in defined))
         self.outputs = list(dict.fromkeys(ref for ref in wanted if ref in defined))
         for ref in self.inputs:
             nodes[ref] = graph.placeholder(f"input{ref.number}")
 
-        def node(value: Any) -> Any:
+        def node(value: Argument) -> Result:
             return nodes[value] if isinstance(value, Ref) else value
 
-        def unpack(result: Any, made: fx.Node) -> None:
+        def unpack(result: Result, made: fx.Node) -> None:
             if isinstance(result, Ref):
                 nodes[result] = made
             for at, item in enumerate(result if isinstance(result, list | tuple) else ()):
                 unpack(item, graph.call_function(operator.getitem, (made, at)))
 
         for entry in entries:
-            kwargs = {name: map_values(node, value) for name, value in entry.kwargs.items()}
+            kwargs = map_values(node, entry.kwargs)
             unpack(
                 entry.result, graph.call_function(entry.op, map_values(node, entry.args), kwargs)
             )
@@ -178,7 +181,7 @@ class Segment:
         self.module = fx.GraphModule(torch.nn.Module(), graph)
         self.run: Any = None if for_xla and self.outputs else self.module.forward
 
-    def __call__(self, values: dict[Ref, Any]) -> None:
+    def __call__(self, values: Values) -> None:
         inputs = [values[ref] for ref in self.inputs]
         if self.run is None:
             # Not sooner: compiling launches all pending work, which would include the whole trace.

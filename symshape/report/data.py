@@ -7,10 +7,10 @@ import dataclasses
 import math
 from typing import Any
 
-from symshape.records import Variable, within
 from symshape.report import html, text
 from symshape.report.page import Item, Page
-from symshape.source import Site
+from symshape.runtime.records import Variable, within
+from symshape.runtime.source import Site
 from symshape.symbolic.intervals import Interval
 
 

@@ -4,26 +4,29 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from symshape.context import context_for, untracked
+from symshape._compat.core import Argument
+from symshape.dispatch.reentry import new_scope, resumed
 from symshape.layouts.layout import Layout
-from symshape.records import Step
 from symshape.report.data import Report, Symbol
 from symshape.report.page import Item, Page, Section
-from symshape.resuming import resumed
-from symshape.scope import Scope, between
-from symshape.source import Site
-from symshape.storage import Storage
+from symshape.runtime.context import untracked
+from symshape.runtime.options import Options
+from symshape.runtime.records import Step
+from symshape.runtime.scope import Scope, between
+from symshape.runtime.sizes import Scalar
+from symshape.runtime.source import Site
+from symshape.runtime.symint import is_ours
 from symshape.symbolic import prover
 from symshape.symbolic.evaluate import parts
 from symshape.symbolic.intervals import Interval
 from symshape.symbolic.terms import Term, symbol, symbols_of
-from symshape.symint import is_ours, to_term
-from symshape.tensor import Tracked, layout_of, scope_of, storage_of
+from symshape.tensors.storage import Storage
+from symshape.tensors.tensor import Tracked, layout_of, scope_of, storage_of
 
 
 @dataclass(frozen=True)
@@ -105,15 +108,17 @@ def of_tensor(tensor: Tensor) -> OriginReport:
     return _report(subject, entries, scope, [layout, home])
 
 
-def of_sizes(sizes: Mapping[str, Any]) -> OriginReport:
-    scope = next((n.node.scope for n in sizes.values() if is_ours(n)), None)
-    scope = scope or context_for(None).scope
-    entries = {name: to_term(size, scope) for name, size in sizes.items()}
+def of_sizes(sizes: Mapping[str, Argument]) -> OriginReport:
+    scope = next((n.node.scope for n in sizes.values() if is_ours(n)), None) or new_scope(Options())
+    entries = {
+        name: scope.term_from(n.node.scope, n.node.value) if is_ours(n) else n
+        for name, n in sizes.items()
+    }
     layouts = [found for entry in entries.values() for found in _first_uses(entry, scope.step)]
     return _report(", ".join(map(str, entries.values())), entries, scope, layouts)
 
 
-def _first_uses(value: Any, step: Step) -> Iterator[Layout]:
+def _first_uses(value: Scalar, step: Step) -> Iterator[Layout]:
     """The first layout to hold ``value``, or if none does, those that hold its operands."""
     if type(value) is not Term:
         return
@@ -126,7 +131,7 @@ def _first_uses(value: Any, step: Step) -> Iterator[Layout]:
 
 
 def _report(
-    subject: str, entries: Mapping[str, Any], scope: Scope, layouts: Iterable[Layout]
+    subject: str, entries: Mapping[str, Argument], scope: Scope, layouts: Iterable[Layout]
 ) -> OriginReport:
     step = scope.step
     chain = _ancestors(layouts, step)
@@ -154,7 +159,7 @@ def _ancestors(layouts: Iterable[Layout], step: Step) -> set[Layout]:
     return found
 
 
-def _bounds(value: Any, scope: Scope) -> Interval | None:
+def _bounds(value: Scalar, scope: Scope) -> Interval | None:
     if type(value) is not Term:
         return None if isinstance(value, bool) else (value, value)
     if value.kind is bool:

@@ -10,16 +10,17 @@ from dataclasses import dataclass
 
 from rich.filesize import decimal
 
-from symshape import device
-from symshape.context import active, untracked
+from symshape._compat import backend
+from symshape._compat.backend import backend_of
 from symshape.layouts.layout import Layout
-from symshape.records import CheckRecord, Event, Step, SyncRecord, Variable
 from symshape.report.data import Report, Symbol, times
 from symshape.report.page import Item, Page, Section
-from symshape.source import Site
+from symshape.runtime.context import active, untracked
+from symshape.runtime.records import CheckRecord, Event, Step, SyncRecord, Variable
+from symshape.runtime.source import Site
+from symshape.runtime.trace import Trace, has_ended, latest_step, latest_variables
 from symshape.symbolic.evaluate import evaluate
 from symshape.symbolic.terms import symbols_of
-from symshape.trace import Trace, has_ended, latest_step, latest_variables
 
 _MOST_BUFFERS = 5
 
@@ -98,10 +99,11 @@ def _value(variable: Variable, ended: bool) -> int | None:
     """The value, unless reading it would cut the graph of a step that is still being traced."""
     if variable.known is not None or not ended:
         return variable.known
-    if variable.value.is_meta or (device.is_lazy(variable.value.device) and active()):
+    traits = backend_of(variable.value.device)
+    if not traits.has_values or (traits.compiles_per_shape and active()):
         return None
     with untracked():
-        return int(device.download(variable.value))
+        return int(backend.download(variable.value))
 
 
 def _largest(step: Step, read: Reader) -> list[Buffer]:

@@ -9,15 +9,17 @@ from typing import Any
 
 from torch import Tensor
 
-from symshape import device
 from symshape._compat import core
-from symshape.context import Context
-from symshape.queries import QUERIES
+from symshape._compat.backend import backend_of
+from symshape._compat.core import Args, Argument, Kwargs, OpOverload, Result, Types
+from symshape._compat.trees import tensors_in
+from symshape.dispatch.queries import QUERIES
 from symshape.report.page import Item
-from symshape.source import Site
+from symshape.runtime.context import Context
+from symshape.runtime.source import Site, user_site
+from symshape.runtime.symint import SYMBOLIC
 from symshape.symbolic.terms import Term
-from symshape.symint import SYMBOLIC
-from symshape.tensor import Tracked
+from symshape.tensors.tensor import Tracked
 
 
 @dataclass(frozen=True)
@@ -37,27 +39,29 @@ class Transcript(core.TorchDispatchMode):
         self._context = context
         self.lines: list[Line] = []
 
-    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(
+        self, op: OpOverload, types: Types, args: Args = (), kwargs: Kwargs | None = None
+    ) -> Result:
         with core.no_functions():
             result = op(*args, **(kwargs or {}))
             if op not in QUERIES:
                 self._write(op, args, kwargs or {}, result)
         return result
 
-    def _write(self, op: Any, args: Any, kwargs: Any, result: Any) -> None:
+    def _write(self, op: OpOverload, args: Args, kwargs: Kwargs, result: Result) -> None:
         types = {argument.name: argument.type for argument in core.schema(op).arguments}
         given = [
             self._spelled(value)
             for name, value in (*zip(types, args), *kwargs.items())
             if _is_compiled_in(value, types[name])
         ]
-        tensors = [x for x in core.tree_leaves((args, result)) if isinstance(x, Tensor)]
+        tensors = tensors_in((args, result))
         if not any(tensor.is_meta for tensor in tensors):
             call = f"{op.overloadpacket.__name__}({', '.join(given)})"
-            is_lazy = any(device.is_lazy(tensor.device) for tensor in tensors)
-            self.lines.append(Line(call, is_lazy, self._context.site()))
+            is_lazy = any(backend_of(tensor.device).compiles_per_shape for tensor in tensors)
+            self.lines.append(Line(call, is_lazy, user_site(self._context.backward_site)))
 
-    def _spelled(self, value: Any) -> str:
+    def _spelled(self, value: Argument) -> str:
         if isinstance(value, list | tuple):
             return f"[{', '.join(map(self._spelled, value))}]"
         if isinstance(value, Tensor):
@@ -75,11 +79,11 @@ class Transcript(core.TorchDispatchMode):
         ]
 
 
-def _is_compiled_in(value: Any, declared: str) -> bool:
+def _is_compiled_in(value: Argument, declared: str) -> bool:
     """XLA passes scalar operands as data, so a changing learning rate compiles nothing."""
     if declared.startswith(("int", "List[int", "Optional[int", "Optional[List[int", "bool", "str")):
         return True
-    return any(isinstance(leaf, Tensor) for leaf in core.tree_leaves(value))
+    return bool(tensors_in(value))
 
 
 def first_difference(before: Sequence[Line], after: Sequence[Line]) -> Iterator[Item]:

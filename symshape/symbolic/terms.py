@@ -135,7 +135,7 @@ def term(expr: sympy.Basic) -> Any:
 
 
 def to_sympy(value: Any) -> Any:
-    return value.expr if type(value) is Term else sympy.sympify(value)
+    return value.expr if type(value) is Term else sympy.sympify(value, strict=True)
 
 
 @memoised

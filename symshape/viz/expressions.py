@@ -18,9 +18,9 @@ from matplotlib.figure import Figure
 from matplotlib.patches import PathPatch, Rectangle
 from matplotlib.path import Path
 
-from symshape.graph import Use
-from symshape.records import within
-from symshape.trace import Trace
+from symshape.runtime.graph import Use
+from symshape.runtime.records import within
+from symshape.runtime.trace import Trace
 from symshape.viz.canvas import BLUE, CHARACTER, GREEN, GREY, LINE, ORANGE, Canvas
 
 _ROW, _HEIGHT, _GAP, _INSET = 0.44, 0.35, 0.35, 0.06

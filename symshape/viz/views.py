@@ -13,7 +13,7 @@ from torch import Tensor
 
 from symshape.layouts.layout import Layout, mapped
 from symshape.report.origins import placement, spelled
-from symshape.scope import Scope
+from symshape.runtime.scope import Scope
 from symshape.symbolic import prover, terms
 from symshape.symbolic.evaluate import evaluate
 from symshape.viz.canvas import BLUE, CHARACTER, LINE, ORANGE, Canvas

@@ -28,7 +28,8 @@ How each op in torch's own test database, `op_db`, fares with a dynamic dimensio
   integers, the largest value). A mask selects them back out inside `track(padding="bound")`. The
   other arguments stay static.
 - The reference is CPU eager on the same selection. An op is **right** if every sample has eager's
-  values, dtypes, sizes, strides, offsets and gradients, or raises where eager does. Floats may
+  values, dtypes, sizes, strides, offsets and gradients, or raises where eager does, with its kind
+  of error or a `SymShapeError`, forward and backward. Floats may
   differ by 1e-4 of themselves plus 2e-5 of their tensor's largest entry. Random and uninitialized
   results are compared by layout alone.
 - An op needs **no sync** if it is right and none of its samples syncs in the forward pass. On the
@@ -47,7 +48,7 @@ a Fourier transform along the dynamic dimension itself, and need none over a dyn
 | yes | Right, with no sync forward or backward. |
 | forward | Right. Only the backward pass syncs. |
 | syncs | Right. Some sample syncs, or XLA runs part of it on the host. |
-| device | XLA gives another answer than the CPU, or fails, without symshape too. |
+| device | Stock XLA gives the same wrong answer, or fails with the same message. |
 | **wrong** | Some sample differs from eager, or fails. |
 
 | op | {headings} |

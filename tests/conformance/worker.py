@@ -3,6 +3,7 @@
 import contextlib
 import faulthandler
 import json
+import re
 import sys
 import traceback
 import warnings
@@ -33,36 +34,59 @@ def _gradients(results, leaves):
     return torch.autograd.grad(scores, leaves, materialize_grads=True) if scores and leaves else ()
 
 
-def _observe(case, device, tracked, backward):
-    """Values, layouts and gradients on the host, and the causes of the syncs each way."""
-    mask, arguments = case.inputs(device)
-    leaves = [x for x in tree_leaves(arguments) if torch.is_tensor(x) and x.requires_grad]
+class Run:
+    """One sample's results on the host, the causes of its syncs, and what raised each way."""
 
-    def syncs():
-        if device == "xla":
-            return _xla_reads()
-        return [sync.cause for sync in trace.syncs] if tracked else []
+    def __init__(self, case, device, tracked):
+        self.seen, self.errors, self.syncs = {}, {}, {"forward": [], "backward": []}
+        for backward in (True, False):
+            try:
+                self._observe(case, device, tracked, backward)
+                return
+            except Exception as error:
+                # A deferred failure comes later than its cause: the forward pass alone tells which.
+                self.errors["backward" if backward else "forward"] = error
 
-    with symshape.track(padding="bound") if tracked else contextlib.nullcontext() as trace:
-        syncs()
-        results = tree_leaves(case.run(mask, arguments))
-        forward_syncs = syncs()
-        gradients = _gradients(results, leaves) if backward else ()
-        backward_syncs = syncs()
-        layouts = [
-            (list(r.shape), list(r.stride()), r.storage_offset())
-            for r in results
-            if torch.is_tensor(r) and r.layout == torch.strided
+    def _observe(self, case, device, tracked, backward):
+        mask, arguments = case.inputs(device)
+        leaves = [x for x in tree_leaves(arguments) if torch.is_tensor(x) and x.requires_grad]
+
+        def syncs():
+            if device == "xla":
+                return _xla_reads()
+            return [sync.cause for sync in trace.syncs] if tracked else []
+
+        with symshape.track(padding="bound") if tracked else contextlib.nullcontext() as trace:
+            syncs()
+            results = tree_leaves(case.run(mask, arguments))
+            self.syncs["forward"] = syncs()
+            gradients = _gradients(results, leaves) if backward else ()
+            self.syncs["backward"] = syncs()
+            layouts = [
+                (list(r.shape), list(r.stride()), r.storage_offset())
+                for r in results
+                if torch.is_tensor(r) and r.layout == torch.strided
+            ]
+        seen = tree_map(
+            lambda v: v.detach().cpu() if torch.is_tensor(v) else symshape.materialize(v),
+            {"values": results, "gradients": list(gradients), "layouts": layouts},
+        )
+        seen["layouts"] = [
+            (sizes, [None if 0 in sizes or n == 1 else s for n, s in zip(sizes, strides)], offset)
+            for sizes, strides, offset in seen["layouts"]
         ]
-    seen = tree_map(
-        lambda v: v.detach().cpu() if torch.is_tensor(v) else symshape.materialize(v),
-        {"values": results, "gradients": list(gradients), "layouts": layouts},
-    )
-    seen["layouts"] = [
-        (sizes, [None if 0 in sizes or n == 1 else s for n, s in zip(sizes, strides)], offset)
-        for sizes, strides, offset in seen["layouts"]
-    ]
-    return seen, forward_syncs, backward_syncs
+        self.seen = seen
+
+    def assert_like(self, other, topics):
+        """Its results are ``other``'s. Where that raises, it raises the same kind, or ours."""
+        for phase in ("forward", "backward"):
+            mine, theirs = self.errors.get(phase), other.errors.get(phase)
+            if mine and not (theirs and isinstance(mine, (type(theirs), symshape.SymShapeError))):
+                raise mine
+            assert mine or not theirs, f"the {phase} pass should raise {theirs!r}"
+            if phase == "forward" and mine:
+                return
+        _assert_same(self.seen, other.seen, topics)
 
 
 def _assert_same(actual, expected, topics):
@@ -88,44 +112,42 @@ def _assert_same(actual, expected, topics):
             )
 
 
-def _eager(case):
-    """What eager gives and whether it has a backward, or None if it raises."""
-    for backward in (True, False):
-        with contextlib.suppress(Exception):
-            return _observe(case, "cpu", False, backward)[0], backward
-    return None, False
+def _is_the_devices_fault(case, actual, expected, topics):
+    """Whether stock XLA gives the very same wrong answer, or fails with the very same words."""
+    stock = Run(case, "xla", tracked=False)
+
+    def words(run):
+        return {
+            way: re.sub(r"[\d.]+", "", str(e).partition("\n")[0]) for way, e in run.errors.items()
+        }
+
+    topics = [topic for topic in topics if topic != "layouts"]  # which stock XLA does not have
+    agree = words(actual) == words(stock) and not _difference(actual, stock, topics)
+    return agree and bool(_difference(stock, expected, topics))
 
 
-def _fails_untracked(case, device, expected, backward):
+def _difference(actual, expected, topics):
     try:
-        _assert_same(_observe(case, device, False, backward)[0], expected, ("values", "gradients"))
-    except Exception:
-        return True
-    return False
+        actual.assert_like(expected, topics)
+    except Exception as error:
+        return error
+    return None
 
 
 def check(name, setting):
     outcome, device = Outcome(name, samples.is_deterministic(name)), setting.device
     topics = ("layouts", "values", "gradients") if outcome.deterministic else ("layouts",)
     for number, case in enumerate(samples.cases(name, setting.dim, setting.samples)):
-        expected, backward = _eager(case)
-        try:
-            actual, forward_syncs, backward_syncs = _observe(case, device, True, backward)
-            if expected is None:
-                outcome.failures.append(f"sample {number}: eager raises")
-            else:
-                _assert_same(actual, expected, topics)
-        except Exception as error:
-            if expected is None:
-                continue
-            if device == "xla" and _fails_untracked(case, device, expected, backward):
-                outcome.device_faults += 1
-            else:
-                traceback.print_exc()
-                outcome.failures.append(f"sample {number}: {' '.join(repr(error).split())[:300]}")
+        expected, actual = Run(case, "cpu", tracked=False), Run(case, device, tracked=True)
+        error = _difference(actual, expected, topics)
+        if error is None:
+            outcome.forward_syncs = sorted({*outcome.forward_syncs, *actual.syncs["forward"]})
+            outcome.backward_syncs = sorted({*outcome.backward_syncs, *actual.syncs["backward"]})
+        elif device == "xla" and _is_the_devices_fault(case, actual, expected, topics):
+            outcome.device_faults += 1
         else:
-            outcome.forward_syncs = sorted({*outcome.forward_syncs, *forward_syncs})
-            outcome.backward_syncs = sorted({*outcome.backward_syncs, *backward_syncs})
+            traceback.print_exception(error)
+            outcome.failures.append(f"sample {number}: {' '.join(repr(error).split())[:300]}")
         outcome.samples += 1
     return outcome
 

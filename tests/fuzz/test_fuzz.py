@@ -13,8 +13,9 @@ from hypothesis import HealthCheck, Phase, given, seed, settings
 from hypothesis import strategies as st
 
 import symshape
-from symshape.padded.value import Padded
-from symshape.storage import Storage
+from symshape.runtime.context import here
+from symshape.tensors.padded.value import Padded
+from symshape.tensors.storage import Storage
 from tests.fuzz import programs
 
 LONG = os.environ.get("SYMSHAPE_FUZZ") == "long"
@@ -22,17 +23,32 @@ LONG = os.environ.get("SYMSHAPE_FUZZ") == "long"
 
 @pytest.fixture(autouse=True)
 def nan_in_padding(monkeypatch):
-    monkeypatch.setattr(Storage, "current", poisoned(Storage.current))
+    """Poison each buffer where a storage gets it, whether new or written."""
+    slot = Storage.buffer
 
-
-def poisoned(current):
-    def with_nan(storage):
-        home, buffer = current(storage)
+    def poison(storage, buffer):
         if buffer.is_floating_point():
-            buffer = Padded(buffer, home.sizes).filled(math.nan)
-        return home, buffer
+            sizes = here().scope.layout_from(storage.scope, storage.home).sizes
+            buffer = Padded(buffer, sizes).filled(math.nan)
+        slot.__set__(storage, buffer)
 
-    return with_nan
+    monkeypatch.setattr(Storage, "buffer", property(slot.__get__, poison))
+
+
+@torch.library.custom_op("symshape_tests::padding_total", mutates_args=())
+def padding_total(x: torch.Tensor) -> torch.Tensor:
+    return x.new_zeros(())
+
+
+symshape.register_rule(padding_total)(lambda op, x: x.data.masked_fill(~x.padding(), 0).sum())
+
+
+def test_the_poison_reaches_a_rule(x):
+    with symshape.track(padding="bound"):
+        rows = x[x[:, 0] > 0]
+        made = [padding_total(rows), padding_total(rows * 2), padding_total(rows.t())]
+        written = padding_total(rows.zero_())
+    assert all(total.isnan() for total in (*made, written))
 
 
 def check(writer, early, device, padding):

@@ -36,7 +36,7 @@ CASES = {
         ]
     ),
     "cross_entropy": Case(
-        lambda x: each_reduction(F.cross_entropy, x, labels(x, 3), ignore_index=0)[:2]
+        lambda x: each_reduction(F.cross_entropy, x, labels(x, 3), ignore_index=0)
     ),
     "smoothed": Case(
         lambda x: (

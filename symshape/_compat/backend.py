@@ -1,0 +1,141 @@
+"""How kinds of device differ. Code elsewhere asks for a trait, and never for a device's name.
+
+Another static-shape device joins as a row of ``_BACKENDS``.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import threading
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from symshape._compat import core, xla
+
+CPU = torch.device("cpu")
+
+
+@dataclass(frozen=True)
+class Backend:
+    """The traits of an eager device, unless a row says otherwise."""
+
+    compiles_per_shape: bool = False  # ops build a graph, and a read of a tensor runs it
+    has_strides: bool = True  # if not, it reports every tensor as contiguous at offset 0
+    has_values: bool = True
+    is_functionalized: bool = (
+        False  # its tensors come in torch's wrapper that hides views and writes
+    )
+    clamps_indices: bool = False  # out of range, a read is clamped and a write is dropped
+    sorts_by_bits: bool = False  # so -0 comes below 0, and some NaNs come first
+    lacking: frozenset[str] = frozenset()
+
+    def lacks(self, name: str) -> bool:
+        """Whether it runs this op on the host, gets it wrong, or fails on it inside a block."""
+        return name.removeprefix("aten::") in self.lacking
+
+
+_LACKING_ON_XLA = frozenset(
+    (
+        # It runs these on the host, for some arguments at least.
+        *("logaddexp", "logaddexp2", "fmax", "fmin", "exp2", "isposinf", "heaviside", "nansum"),
+        *("huber_loss", "huber_loss_backward", "_ctc_loss", "cdist", "quantile", "searchsorted"),
+        *("logcumsumexp", "cummax", "cummin", "scatter_reduce", "index_reduce", "masked_scatter"),
+        *("nonzero_static", "addmv", "upsample", "adaptive_avg_pool", "adaptive_max_pool"),
+        "gaussian_nll_loss",  # reads the device, to check the variance
+        *("cumsum", "cumprod"),  # accumulate booleans as booleans, and cannot compile if empty
+        "scatter.value",  # spreads the number over its input, which may be smaller than the index
+        "index_select",  # aborts the process if the indices come from topk
+        "max_pool",  # asserts while functionalization is held back
+        "einsum",  # its autograd kernel cannot take a tracked tensor
+        *("native_layer_norm", "scaled_dot_product_attention"),  # are split up with plain sizes
+    )
+)
+
+EAGER = Backend()
+_BACKENDS = {
+    "meta": Backend(has_values=False),
+    "xla": Backend(
+        compiles_per_shape=True,
+        has_strides=False,
+        is_functionalized=xla.FUNCTIONALIZED,
+        clamps_indices=True,
+        sorts_by_bits=True,
+        lacking=_LACKING_ON_XLA,
+    ),
+}
+
+
+@functools.cache
+def backend_of(device: torch.device) -> Backend:
+    return _BACKENDS.get(device.type, EAGER)
+
+
+def lacks(device: torch.device, op: str) -> bool:
+    return backend_of(device).lacks(op)
+
+
+def most_static(devices: Iterable[torch.device]) -> torch.device:
+    """Where values from ``devices`` should meet: on the one that compiles, if any does."""
+    return max(devices, key=lambda device: backend_of(device).compiles_per_shape)
+
+
+# Threads with a block open. XLA cannot launch all pending work while another thread makes more.
+tracking_threads: set[int] = set()
+
+
+@contextlib.contextmanager
+def unobserved() -> Iterator[None]:
+    """Run ops as if no block were open: not tracked, and not recorded by ``capture`` either."""
+    functions = [core.pop_function_mode() for _ in range(core.function_mode_count())]
+    dispatches = [core.pop_dispatch_mode() for _ in core.dispatch_modes()]
+    try:
+        with core.excluding_functionalize(False):
+            yield
+    finally:
+        for mode in reversed(dispatches):
+            core.push_dispatch_mode(mode)
+        for mode in reversed(functions):
+            core.push_function_mode(mode)
+
+
+def upload(value: int, device: torch.device) -> Tensor:
+    """A 0-d tensor whose value stays out of the compiled graph, as a 0-d 0 or 1 would not."""
+    return torch.tensor([value], device=CPU).to(device).reshape(())
+
+
+def move(tensor: Tensor, device: torch.device) -> Tensor:
+    """``tensor.to(device)``, with the care of ``upload``."""
+    if tensor.device == device:
+        return tensor
+    return tensor.to(device) if tensor.ndim else tensor.reshape(1).to(device).reshape(())
+
+
+def download(tensor: Tensor) -> Tensor:
+    """``tensor`` on the host. All pending work runs with it, so that none runs twice."""
+    if backend_of(tensor.device).compiles_per_shape and xla.is_pending(tensor):
+        alone = tracking_threads <= {threading.main_thread().ident}
+        if alone and threading.current_thread() is threading.main_thread():
+            xla.run_all_pending()
+        else:
+            xla.run_pending([tensor])
+    return tensor.to(CPU)
+
+
+@functools.lru_cache(maxsize=64)
+def _uploaded_indices(length: int, device: torch.device) -> Tensor:
+    with unobserved(), torch.inference_mode(False):
+        return torch.arange(length, device=CPU).to(device)
+
+
+def indices(length: int, device: torch.device) -> Tensor:
+    """``arange(length)``, not to be written to or handed out.
+
+    XLA's own is a literal that takes 0.35 microseconds an element to trace, on every step.
+    """
+    if backend_of(device).compiles_per_shape:
+        return _uploaded_indices(length, device)
+    return torch.arange(length, device=device)

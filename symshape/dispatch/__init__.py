@@ -1,0 +1,1 @@
+"""From a call that torch makes to the handler that runs it. ``routes`` has the table."""

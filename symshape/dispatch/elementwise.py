@@ -1,0 +1,85 @@
+"""Pointwise ops, which run on buffers as they are, padding and all."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+from symshape._compat import core
+from symshape._compat.core import Args, Argument, Kwargs, Result
+from symshape._compat.names import aten
+from symshape._compat.trees import map_values
+from symshape.dispatch import probe
+from symshape.dispatch.call import Call
+from symshape.dispatch.results import allocate, finish
+from symshape.layouts.layout import dense
+from symshape.runtime.capacity import reserve
+from symshape.runtime.sizes import on_device, to_term
+from symshape.runtime.symint import SYMBOLIC
+from symshape.tensors.padded.broadcast import broadcast_sizes, stretched
+from symshape.tensors.padded.value import Padded
+from symshape.tensors.tensor import unwrap
+
+# The CPU raises on an integer zero divisor, even in padding.
+_DIVIDING = {f"aten::{name}" for name in ("div", "floor_divide", "remainder", "fmod")}
+
+
+def run(call: Call) -> Result:
+    op = call.info.op
+    operands = list(map(unwrap, call.tensors))
+    if not operands or call.info.depends_on_data:  # torch tags `equal` as pointwise
+        return NotImplemented
+    sizes, *others = {x.sizes: None for x in operands}
+    if others:
+        sizes = broadcast_sizes(sizes, *others)
+        reserve(sizes, operands[0].dtype)
+        operands = [
+            x if x.sizes == sizes[len(sizes) - x.ndim :] else stretched(x, sizes) for x in operands
+        ]
+        # Making sizes agree may have tightened capacities.
+        operands = [x.resized(x.sizes) for x in operands]
+    data = [x.data for x in operands]
+    if (
+        call.info.name in _DIVIDING
+        and not data[-1].is_floating_point()
+        and not call.backend.compiles_per_shape
+    ):
+        data[-1] = operands[-1].filled(1)
+    args, kwargs = call.with_tensors(data)
+    result = _with_numbers(call, args, kwargs, data) if call.numbers else op(*args, **kwargs)
+    if type(result) is not Tensor or id(result) in map(id, data):
+        if result is NotImplemented:
+            return result
+        return finish(call, map_values(lambda y: Padded(y, sizes), result), data)
+    laid_out = probe.results(call) if len(sizes) > 1 else None
+    return allocate(call, result, dense(sizes, laid_out[0].order if laid_out else None))
+
+
+def _with_numbers(call: Call, args: Args, kwargs: Kwargs, data: list[Tensor]) -> Result:
+    """Run the overload that takes tensors where this one was given symbolic numbers."""
+    op, expected = call.info.op, probe.results(call, dtypes=True)
+    if expected is None:
+        return NotImplemented
+    where = max(data, key=lambda tensor: tensor.ndim).device
+    dtype = expected[0].dtype
+
+    def lower(value: Argument) -> Argument:
+        if not isinstance(value, SYMBOLIC):
+            return value
+        term = to_term(value)
+        number = on_device(term, where)
+        if isinstance(number, Tensor) and (dtype.is_floating_point or term.kind is float):
+            wide = dtype == torch.float64 or any(x.dtype == torch.float64 for x in data)
+            return number.to(torch.float64 if wide else torch.float32)
+        return number
+
+    args, kwargs = list(map(lower, args)), {name: lower(value) for name, value in kwargs.items()}
+    if isinstance(kwargs.get("alpha"), Tensor):
+        args[1] = args[1] * kwargs.pop("alpha")
+    if op.overloadpacket is aten.clamp:  # takes two numbers or two tensors
+        args = [x if x is None else torch.as_tensor(x, device=where) for x in args]
+    overload = core.overload_for(op, args, kwargs)
+    if overload is None:
+        return NotImplemented
+    result = overload(*args, **kwargs)
+    return result.to(dtype) if isinstance(result, Tensor) else result

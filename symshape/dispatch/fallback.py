@@ -1,0 +1,118 @@
+"""The way for any op with no rule: read the sizes, and run it on tensors of the true size.
+
+For a device that would compile it for each new size, it runs on the host. Results get the symbolic
+sizes of the inputs back, so that what follows does not compile again either.
+"""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+from symshape._compat import backend, core
+from symshape._compat.backend import backend_of
+from symshape._compat.core import Argument, Result
+from symshape._compat.trees import leaves, map_values, tensors_in
+from symshape.dispatch import probe
+from symshape.dispatch.call import Call
+from symshape.dispatch.results import allocate
+from symshape.layouts.layout import Sizes, dense, dense_order, mapped
+from symshape.runtime.capacity import capacities_of
+from symshape.runtime.context import refusal
+from symshape.runtime.sizes import to_term
+from symshape.runtime.symint import SYMBOLIC
+from symshape.runtime.syncs import peek, sync
+from symshape.symbolic import terms
+from symshape.symbolic.terms import Term
+from symshape.tensors.padded.value import fit
+from symshape.tensors.storage import Storage
+from symshape.tensors.tensor import layout_of, storage_of, store, unwrap, wrap
+
+
+def true_size(tensor: Tensor, to_host: bool) -> Tensor:
+    """A plain copy without padding. The caller has recorded the sync."""
+    padded = unwrap(tensor)
+    data = backend.download(padded.data) if to_host else padded.data
+    layout = mapped(layout_of(tensor), peek)
+    data = fit(data, layout.sizes)
+    if not backend_of(data.device).has_strides:
+        return data.clone()
+    # As eager's own copy would be laid out.
+    like = torch.empty_strided(layout.sizes, layout.strides, dtype=data.dtype, device="meta")
+    return torch.empty_like(like, device=data.device).copy_(data)
+
+
+def run(call: Call) -> Result:
+    info = call.info
+    numbers = list(map(to_term, leaves((call.args, call.kwargs), SYMBOLIC)))
+    dynamic = [n for t in call.tensors for n in layout_of(t).sizes if type(n) is Term] + numbers
+    sync(info.name, terms.symbols_of(dynamic))
+
+    devices = [*(t.device for t in call.tensors), call.kwargs.get("device") or backend.CPU]
+    home = backend.most_static(devices)
+    to_host = call.backend.compiles_per_shape and core.runs_on_cpu(info.op)
+    copies: dict[int, Tensor] = {}
+
+    def concrete(value: Argument) -> Argument:
+        if isinstance(value, Tensor):
+            if id(value) not in copies:
+                copies[id(value)] = true_size(value, to_host)
+            return copies[id(value)]
+        if isinstance(value, torch.device) and to_host:
+            return backend.CPU
+        return peek(to_term(value)) if isinstance(value, SYMBOLIC) else value
+
+    def padded(data: Tensor, sizes: Sizes) -> Tensor:
+        data = fit(data, capacities_of(sizes))
+        return backend.move(data.contiguous(), home) if to_host else data
+
+    args, kwargs = call.mapped(concrete)
+    returned = info.op(*args, **kwargs)
+    originals = {}
+    for target in call.targets():
+        copy = copies[id(target)]
+        if copy.shape != mapped(layout_of(target), peek).sizes:
+            raise refusal(f"calls {info.op}, which cannot resize its output here.\nLeave out= out.")
+        store(target, padded(copy, layout_of(target).sizes))
+        originals[id(copy)] = target
+    sizes = iter(_symbolic_sizes(call, tensors_in(returned), dynamic))
+
+    def wrapped(value: Argument) -> Argument:
+        if not isinstance(value, Tensor):
+            return value
+        symbolic = next(sizes)
+        if id(value) in originals:
+            return originals[id(value)]
+        if value.layout != torch.strided or value.is_nested or value.is_quantized:
+            return value
+        has_strides = backend_of(value.device).has_strides
+        if has_strides and value.numel() and dense_order(layout_of(value)) is None:
+            return _with_gaps(value, home if to_host else value.device)
+        order = probe.order_of(value) if has_strides else None
+        return allocate(call, padded(value.resolve_conj(), symbolic), dense(symbolic, order))
+
+    return map_values(wrapped, returned)
+
+
+def _with_gaps(result: Tensor, where: torch.device) -> Tensor:
+    """A result that is a view of a larger temporary, as ``lstsq``'s is. Its sizes stay static."""
+    if where == result.device:
+        return result
+    memory = backend.move(storage_of(result).buffer, where)
+    storage = Storage(memory, dense(tuple(memory.shape)))
+    return wrap(storage, layout_of(result), result.dtype)
+
+
+def _symbolic_sizes(call: Call, results: list[Tensor], dynamic: list[Term]) -> list[Sizes]:
+    """Any term with the right value would be correct. The meta kernel says which will stay so."""
+    guesses = probe.sizes(call) if dynamic else None
+    static = {n for t in call.tensors for n in layout_of(t).sizes if type(n) is int}
+    by_value = {peek(n): n for n in reversed(dynamic) if n.kind is int and peek(n) not in static}
+    found = []
+    for number, result in enumerate(results):
+        shape = () if result.is_nested else tuple(result.shape)
+        if guesses and len(guesses) == len(results) and len(guesses[number]) == len(shape):
+            found.append(tuple(g if peek(g) == n else n for g, n in zip(guesses[number], shape)))
+        else:
+            found.append(tuple(by_value.get(n, n) if n > 1 else n for n in shape))
+    return found

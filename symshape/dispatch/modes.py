@@ -1,0 +1,165 @@
+"""The two torch modes through which a block sees every op."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from symshape._compat import core, xla
+from symshape._compat.core import Args, Argument, Func, Kwargs, OpOverload, Result, Types
+from symshape._compat.names import Unavailable
+from symshape.dispatch import native
+from symshape.dispatch.mutation import Rebind
+from symshape.dispatch.overloads import info_of
+from symshape.dispatch.queries import QUERIES
+from symshape.dispatch.registry import FUNCTIONS
+from symshape.dispatch.routes import dispatch
+from symshape.runtime.context import Context, active, here, local, refusal
+from symshape.runtime.scope import Scope
+from symshape.runtime.symint import SymNumber, is_ours
+from symshape.tensors.tensor import GradTracked, Reentrant, Tracked, become
+
+_QUERIES = {id(op): query for op, query in QUERIES.items()}  # an op's own hash runs in Python
+
+
+@functools.lru_cache(maxsize=256)
+def _any_foreign(types: Types, hook: str) -> bool:
+    """Whether a subclass of someone else's has a ``__torch_function__`` or dispatch of its own."""
+    plain = getattr(torch.nn.Parameter, hook)
+    return any(
+        not issubclass(t, SymNumber | Reentrant)
+        and t is not Tensor
+        and getattr(t, hook, plain) is not plain
+        for t in types
+    )
+
+
+class DispatchMode(core.TorchDispatchMode):
+    """Sees each ATen op, below autograd."""
+
+    def __init__(self, context: Context) -> None:
+        super().__init__()
+        self.context = context
+
+    def __torch_dispatch__(
+        self, op: OpOverload, types: Types, args: Args = (), kwargs: Kwargs | None = None
+    ) -> Result:
+        if (query := _QUERIES.get(id(op))) and type(args[0]) is Tracked:
+            return query(*args)
+        if types and _any_foreign(types, "__torch_dispatch__"):
+            return NotImplemented  # another subclass goes first, and its inner ops come back here
+        context, outer = self.context, local.context
+        local.context = context
+        try:
+            with core.no_functions(), core.excluding_functionalize(context.is_recorded):
+                return dispatch(info_of(op), args, kwargs or {})
+        finally:
+            local.context = outer
+            context.fresh.clear()
+
+
+class FunctionMode(TorchFunctionMode):
+    """Sees each Python-level call, above autograd."""
+
+    def __init__(self, context: Context) -> None:
+        super().__init__()
+        self.context = context
+
+    def __torch_function__(
+        self, func: Func, types: Types, args: Args = (), kwargs: Kwargs | None = None
+    ) -> Result:
+        kwargs = kwargs or {}
+        outer, local.context = local.context, self.context
+        try:
+            if xla.HAS_NATIVE_DYNAMIC_SHAPES:
+                args, kwargs, types = native.adopt_arguments(args, kwargs, types)
+            if types and _any_foreign(types, "__torch_function__"):
+                return func(*args, **kwargs)
+            with core.no_subclass_functions():
+                result = _call(func, types, args, kwargs)
+                if type(result) is GradTracked:  # torch.autograd.backward passes no function mode
+                    track_backward_from(result.grad_fn, self.context.scope)
+                elif type(result) is torch.SymInt and is_ours(result):  # made in C++
+                    return result.node.constant
+                return result
+        except Rebind as rebind:
+            return self._rebind(rebind)
+        finally:
+            local.context = outer
+
+    def _rebind(self, rebind: Rebind) -> Result:
+        for target, source in rebind.changes:
+            if target.requires_grad:
+                raise refusal(
+                    "changes in place the layout of a plain tensor that requires grad, "
+                    "to one that it cannot hold.\nUse the op that returns a new tensor."
+                ) from None
+            become(target, source)
+        return rebind.returned
+
+
+def _call(func: Func, types: Types, args: Args, kwargs: Kwargs) -> Result:
+    for handler in FUNCTIONS.get(func, ()):
+        try:
+            result = handler(func, *args, **kwargs)
+        except Unavailable:
+            continue
+        if result is not NotImplemented:
+            return result
+    if Tracked in types and (body := core.body_of(func)):
+        return watched(body, *args, **kwargs)
+    return func(*args, **kwargs)
+
+
+class Tracking:
+    """Both modes, on this thread. On XLA, Functionalize would hide views and writes from them."""
+
+    def __init__(self, context: Context) -> None:
+        self.context = context
+        # Held here, because torch crashes on popping a mode that only its stack holds.
+        self.mode = DispatchMode(context)
+        self.exclusion = core.excluding_functionalize(True)
+
+    def __enter__(self) -> None:
+        self.outer, local.context = local.context, self.context
+        self.exclusion.__enter__()
+        core.push_dispatch_mode(self.mode)
+        core.push_function_mode(FunctionMode(self.context))
+
+    def __exit__(self, *exception: object) -> None:
+        core.pop_function_mode()
+        core.pop_dispatch_mode()
+        self.exclusion.__exit__(*exception)
+        local.context = self.outer
+
+
+def watched(function: Func, *args: Argument, **kwargs: Argument) -> Result:
+    """Call ``function`` from a function handler, with the function mode on again."""
+    core.push_function_mode(FunctionMode(here()))
+    try:
+        return function(*args, **kwargs)
+    finally:
+        core.pop_function_mode()
+
+
+def track_backward_from(node: Any, scope: Scope) -> None:
+    """See to it that a backward through ``node`` is tracked, even if no mode saw it start.
+
+    Each node then turns the mode on for itself and hooks its parents. The engine restores the
+    thread's modes after every node, which is why nothing pops this one.
+    """
+    if node is not None and "symshape" not in node.metadata and not hasattr(node, "variable"):
+        node.metadata["symshape"] = True
+        node.register_prehook(functools.partial(_before_node, scope))
+
+
+def _before_node(scope: Scope, grads: object) -> None:
+    if active() is None:
+        core.exclude_functionalize_from_now_on()
+        core.push_dispatch_mode(DispatchMode(Context(scope)))
+        for parent, _ in core.current_autograd_node().next_functions:
+            track_backward_from(parent, scope)

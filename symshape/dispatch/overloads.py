@@ -1,0 +1,83 @@
+"""What an overload's schema and tags say about it, in one look-up."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import torch
+
+from symshape._compat import core
+from symshape._compat.core import Args, Argument, Kwargs, OpOverload
+from symshape._compat.names import Missing
+
+
+@dataclass(eq=False)
+class OpInfo:
+    op: OpOverload
+    name: str
+    written: tuple[tuple[int, str], ...]  # position and name of each argument that it writes to
+    outs: tuple[str, ...]  # those of them that are `out=` arguments
+    is_pointwise: bool
+    is_composite: bool
+    depends_on_data: bool  # for its output's size, or for a Python value
+    functional: OpInfo | None  # its twin that writes to nothing
+
+
+_infos: dict[int, OpInfo] = {}  # by id, because an op's own hash runs in Python
+
+
+def info_of(op: OpOverload) -> OpInfo:
+    return _infos.get(id(op)) or _infos.setdefault(id(op), _inspect(op))
+
+
+def _inspect(op: OpOverload) -> OpInfo:
+    arguments = core.schema(op).arguments
+    written = tuple((at, arg.name) for at, arg in enumerate(arguments) if arg.is_written)
+    tags = set(op.tags)
+    twin = _functional_twin(op) if written else None
+    return OpInfo(
+        op,
+        core.schema(op).name,
+        written,
+        tuple(arg.name for arg in arguments if arg.is_out),
+        torch.Tag.pointwise in tags,
+        core.is_composite(op),
+        bool(tags & {torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output}),
+        info_of(twin) if twin else None,
+    )
+
+
+def _functional_twin(op: OpOverload) -> OpOverload | None:
+    """``add`` for ``add_`` and ``add.out``: the same inputs, and no side effect."""
+
+    def inputs(overload: OpOverload) -> list[str]:
+        return [arg.type for arg in core.schema(overload).arguments if not arg.is_out]
+
+    name = op.overloadpacket.__name__
+    stem = f"__{name[3:]}" if name.startswith("__i") else name.removesuffix("_")
+    for candidate in (stem, f"{stem}_functional"):
+        packet = getattr(getattr(torch.ops, op.namespace), candidate, None)
+        for twin in overloads(packet) if packet else ():
+            if not core.schema(twin).is_mutable and inputs(twin) == inputs(op):
+                return twin
+    return None
+
+
+def overloads(*ops: Argument) -> Iterator[OpOverload]:
+    """The overloads of ops, overloads or ``torch.library.custom_op``s that the dispatcher knows."""
+    for op in map(core.overload_behind, ops):
+        if isinstance(op, OpOverload):
+            yield op
+        elif isinstance(op, Missing):
+            continue
+        elif hasattr(op, "overloads"):
+            yield from filter(core.is_dispatched, (getattr(op, name) for name in op.overloads()))
+        else:
+            raise TypeError(
+                f"expected an op from torch.ops or a torch.library.custom_op, not {op!r}"
+            )
+
+
+def named_arguments(op: OpOverload, args: Args) -> Kwargs:
+    return dict(zip((argument.name for argument in core.schema(op).arguments), args))

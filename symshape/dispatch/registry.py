@@ -1,0 +1,131 @@
+"""The decorators with which ``ops`` says how each op and function is handled.
+
+A handler may decline by returning ``NotImplemented``, before it has done anything. The next one in
+the order of ``routes`` then has its turn. Among handlers of one kind, the latest goes first.
+"""
+
+from __future__ import annotations
+
+import collections
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import TypeAlias, TypeVar
+
+from symshape._compat import core
+from symshape._compat.core import Args, Argument, Func, OpOverload, Result
+from symshape._compat.names import functions
+from symshape.dispatch.call import Call
+from symshape.dispatch.overloads import OpInfo, info_of, overloads
+
+H = TypeVar("H", bound=Func)
+Test: TypeAlias = Callable[[Call], bool]
+Route: TypeAlias = tuple[Test, Callable[[Call], Result]]
+
+
+@dataclass
+class Entry:
+    """All that was registered for one overload."""
+
+    handlers: dict[str, list[Func]] = field(default_factory=dict)  # by kind
+    always: list[Test] = field(default_factory=list)  # must a static call be handled as dynamic?
+    annotate: Func | None = None
+    routes: list[Route] | None = None  # made from `handlers` on first use
+
+
+ENTRIES: dict[OpInfo, Entry] = collections.defaultdict(Entry)
+
+# Python-level functions, taken before autograd and before torch asks for plain sizes.
+FUNCTIONS: dict[Func, tuple[Func, ...]] = {}
+
+
+def _functional(ops: Args) -> list[OpInfo]:
+    """Overloads that write and have a functional twin follow that twin."""
+    return [info for info in map(info_of, overloads(*ops)) if not info.functional]
+
+
+def _adder(infos: Sequence[OpInfo], kind: str, always: Test | None = None) -> Callable[[H], H]:
+    def register(handler: H) -> H:
+        for info in infos:
+            entry = ENTRIES[info]
+            entry.handlers.setdefault(kind, []).insert(0, handler)
+            entry.always += [always] if always else []
+            entry.routes = None
+        return handler
+
+    return register
+
+
+def unconditionally(call: Call) -> bool:
+    return True
+
+
+def where_lacking(call: Call) -> bool:
+    """For ``always=``: static tensors too need this handler, on a backend that lacks the op."""
+    return call.backend.lacks((call.info.functional or call.info).name)
+
+
+def rule(*ops: Argument, symbolic: bool = False, always: Test | None = None) -> Callable[[H], H]:
+    """A padded rule, ``f(op, *args, **kwargs)``, with each tensor as a ``Padded``.
+
+    It returns a ``Padded`` for each result, or a bare tensor if the op's meta kernel can tell which
+    input size each of its sizes is. A ``symbolic`` rule takes terms for the op's sizes and numbers.
+    """
+    return _adder(_functional(ops), "symbolic rule" if symbolic else "rule", always)
+
+
+def user_rule(*ops: Argument) -> Callable[[H], H]:
+    """A rule from ``register_rule``. A whole op stands for its overloads without ``out=``."""
+    named = {id(core.overload_behind(op)) for op in ops}
+    infos = map(info_of, overloads(*ops))
+    chosen = [i for i in infos if id(i.op) in named or not (i.outs and i.functional)]
+    return _adder(chosen, "user's rule")
+
+
+def intercept(*ops: Argument) -> Callable[[H], H]:
+    """``f(op, *args, **kwargs)`` on the tensors as they are, static or not."""
+    return _adder(list(map(info_of, overloads(*ops))), "intercept")
+
+
+def decomposition(*ops: Argument, always: Test | None = None) -> Callable[[H], H]:
+    """``f(*args, **kwargs)`` in ordinary torch code."""
+    return _adder(_functional(ops), "decomposition", always)
+
+
+def decompose_as_torch_does(*ops: Argument, always: Test | None = None) -> None:
+    for op in overloads(*ops):
+        decomposition(op, always=always)(functools.partial(_torch_decomposition, op))
+
+
+def _torch_decomposition(op: OpOverload, *args: Argument, **kwargs: Argument) -> Result:
+    found = core.decomposition_of(op)  # not sooner, because torch's table is slow to import
+    return NotImplemented if found is None else found(*args, **kwargs)
+
+
+def pointwise(*ops: Argument) -> None:
+    """Treat ops as elementwise although torch does not tag them so."""
+    for op in overloads(*ops):
+        info_of(op).is_pointwise = True
+
+
+def annotation(*ops: Argument) -> Callable[[H], H]:
+    """``f(op, *args, **kwargs)`` gives the ``Values`` of each integer result, or None."""
+
+    def register(annotate: H) -> H:
+        for info in _functional(ops):
+            ENTRIES[info].annotate = annotate
+        return annotate
+
+    return register
+
+
+def function(*names: str | Func) -> Callable[[H], H]:
+    """``f(func, *args, **kwargs)`` in place of Python-level functions: see ``functions``."""
+
+    def register(handler: H) -> H:
+        for name in names:
+            for func in functions(name) if isinstance(name, str) else [name]:
+                FUNCTIONS[func] = (handler, *FUNCTIONS.get(func, ()))
+        return handler
+
+    return register

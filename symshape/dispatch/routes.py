@@ -1,0 +1,163 @@
+"""The ways in which an op that reaches the dispatcher can be run, and their order."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import operator
+from collections.abc import Callable
+from typing import NamedTuple
+
+from symshape._compat import core
+from symshape._compat.core import Args, Func, Kwargs, Result
+from symshape._compat.names import Unavailable
+from symshape._compat.trees import tensors_in
+from symshape.dispatch import elementwise, fallback, mutation, overlap, rules
+from symshape.dispatch.call import Call
+from symshape.dispatch.overloads import OpInfo
+from symshape.dispatch.registry import ENTRIES, Route, Test, unconditionally
+from symshape.runtime.checks import read_checks
+from symshape.runtime.context import here
+from symshape.tensors import known, may_alias
+from symshape.tensors.tensor import fills_its_memory, track_grad
+
+
+class _Way(NamedTuple):
+    kind: str
+    applies: Test
+    run: Func  # takes the call, after the handler if there is one
+    suits: Callable[[OpInfo], object] | None = None  # if not given, ops register a handler
+
+
+def _intercept(handler: Func, call: Call) -> Result:
+    return handler(call.info.op, *call.args, **call.kwargs)
+
+
+def _is_ours(call: Call) -> bool:
+    return call.tracked or call.needs_rule or not call.info.written
+
+
+def _composite(call: Call) -> Result:
+    """Autograd has already taken these apart, unless it is off or the backend has a kernel."""
+    with core.as_when_called() if call.is_differentiated() else contextlib.nullcontext():
+        return here().scope.reentry.call(
+            core.run_composite, call.info.op, *call.args, **call.kwargs
+        )
+
+
+def _is_static(call: Call) -> bool:
+    return not call.needs_rule
+
+
+def _has_no_rule(info: OpInfo) -> bool:
+    return not ENTRIES[info].always
+
+
+def _twin(call: Call) -> Result:
+    return mutation.run_functionally(call, _route)
+
+
+_needs_rule = operator.attrgetter("needs_rule")
+_writes = operator.attrgetter("written")
+
+# The first way that suits the op, applies to the call and does not decline is taken.
+_WAYS = (
+    _Way("intercept", unconditionally, _intercept),
+    _Way("composite", _is_ours, _composite, lambda info: info.is_composite),
+    _Way("refusing overlap", operator.attrgetter("tracked"), overlap.refuse, _writes),
+    _Way("user's rule", _needs_rule, rules.run_users),
+    _Way("symbolic rule", _needs_rule, rules.run),
+    _Way("rule", lambda call: call.needs_rule and not call.numbers, rules.run),
+    _Way("pointwise", _needs_rule, elementwise.run, lambda i: i.is_pointwise and not i.written),
+    _Way("decomposition", _needs_rule, rules.run_decomposition),
+    _Way("static write", _is_static, mutation.run_static, _writes),
+    _Way(
+        "static",
+        _is_static,
+        rules.run_static,
+        lambda info: not (info.written or (info.depends_on_data and _has_no_rule(info))),
+    ),
+    _Way("functional twin", unconditionally, _twin, lambda info: info.functional),
+    _Way("fallback", unconditionally, fallback.run, lambda info: True),
+)
+
+
+def _routes_of(info: OpInfo) -> list[Route]:
+    routes: list[Route] = []
+    for kind, applies, run, suits in _WAYS:
+        handlers = ENTRIES[info].handlers.get(kind, ())
+        routes += [(applies, functools.partial(run, handler)) for handler in handlers]
+        routes += [(applies, run)] if suits and suits(info) else []
+    return routes
+
+
+def _route(call: Call) -> Result:
+    entry = ENTRIES[call.info]
+    if entry.routes is None:
+        entry.routes = _routes_of(call.info)
+    if not call.needs_rule:
+        for always in ENTRIES[call.info.functional or call.info].always:
+            call.needs_rule = call.needs_rule or always(call)
+    for applies, run in entry.routes:
+        if applies(call):
+            try:
+                result = run(call)
+            except Unavailable:
+                if run is fallback.run:
+                    raise
+                continue
+            if result is not NotImplemented:
+                return result
+    raise AssertionError("the fallback never declines")
+
+
+def dispatch(info: OpInfo, args: Args, kwargs: Kwargs) -> Result:
+    call = Call(info, args, kwargs)
+    values = _annotations(call)
+    if info.written:
+        result = _write(call)
+        if call.args is not args:  # the op returns the very tensor that it was given
+            given = dict(zip(map(id, call.tensors), tensors_in([args, kwargs])))
+            result = given.get(id(result), result)
+    else:
+        result = _route(call)
+        call.tracks_grad |= call.needs_rule
+    if values is not None:
+        _describe(call, result, values)
+    if call.tracks_grad and call.needs_gradient() and info.name != "aten::detach":
+        for tensor in tensors_in(result):
+            if tensor.is_floating_point() or tensor.is_complex():
+                track_grad(tensor)
+    return result
+
+
+def _write(call: Call) -> Result:
+    targets = call.targets()
+    if any(target.requires_grad and target.is_leaf for target in targets):
+        read_checks()  # a hand-written optimizer
+    try:
+        result = _route(call)
+    finally:
+        for target in targets:
+            known.forget(target)
+    for target in targets:
+        may_alias.repeat_write(target)
+    return result
+
+
+def _annotations(call: Call) -> Result:
+    """Taken before the op runs, because a write makes what is known of its target stale."""
+    info = call.info.functional or call.info
+    annotate = ENTRIES[info].annotate
+    if annotate is None or (call.info.written and call.info.written[0][0] != 0):
+        return None
+    return annotate(info.op, *call.args, **call.kwargs)
+
+
+def _describe(call: Call, result: Result, values: Result) -> None:
+    written = bool(call.info.written)
+    for tensor, found in zip(tensors_in(result), values if isinstance(values, tuple) else [values]):
+        if found is None or tensor.is_floating_point() or tensor.is_complex():
+            continue
+        if not written or fills_its_memory(tensor):
+            known.describe(tensor, found, written)

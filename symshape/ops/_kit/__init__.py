@@ -1,0 +1,1 @@
+"""What the families share. No family imports another."""

@@ -1,0 +1,72 @@
+"""Broadcasting whose gradient does not have to ask which of two dynamic sizes was 1.
+
+Autograd would read the device to decide whether to sum. So an operand whose sizes are not
+plainly the result's is first stretched to them, by a function that makes that choice on the device.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from symshape._compat.core import Argument, Ctx, Result
+from symshape.layouts.layout import dense_order
+from symshape.runtime.sizes import Size, holds, to_terms
+from symshape.runtime.symint import to_symint, to_symints
+from symshape.symbolic.terms import Term, eq
+from symshape.tensors.padded.broadcast import agree, broadcast_sizes
+from symshape.tensors.tensor import layout_of
+
+
+class _Stretch(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Ctx, x: Tensor, sizes: Sequence[Size], dims: list[int]) -> Tensor:
+        ctx.sizes, ctx.dims = x.shape, dims
+        # In the stride order of `x`, which decides that of the result.
+        order = dense_order(layout_of(torch.empty_like(x))) or tuple(range(x.dim()))
+        return torch.empty_permuted(sizes, order, dtype=x.dtype, device=x.device).copy_(x)
+
+    @staticmethod
+    def backward(ctx: Ctx, grad: Tensor) -> Result:
+        for dim in ctx.dims:
+            size, total = ctx.sizes[dim], grad.sum(dim, keepdim=True)
+            amounts = [0, 0] * (grad.dim() - 1 - dim) + [0, size - grad.shape[dim]]
+            single = torch.full((), size, device=grad.device) == 1
+            grad = torch.where(single, total, torch.constant_pad_nd(grad, amounts))
+        return grad, None, None
+
+
+def stretch(x: Tensor, sizes: Sequence[Size]) -> Tensor:
+    """``x``, or if its gradient needs it, a copy whose sizes other than 1 are ``sizes``."""
+    if not (x.requires_grad and torch.is_grad_enabled()) or x.dim() > len(sizes):
+        return x
+    own = layout_of(x).sizes
+    wanted = to_terms(sizes[len(sizes) - len(own) :])
+    dims = [
+        dim
+        for dim, (old, new) in enumerate(zip(own, wanted))
+        if old not in (1, new) and Term in (type(old), type(new)) and not holds(eq(old, new))
+    ]
+    target = [to_symint(wanted[dim] if dim in dims else own[dim]) for dim in range(len(own))]
+    return _Stretch.apply(x, target, dims) if dims else x
+
+
+def common_sizes(*shapes: Sequence[Size]) -> list[int]:
+    """What shapes of ints and ``SymInt``s broadcast to."""
+    return to_symints(broadcast_sizes(*map(to_terms, shapes)))
+
+
+def broadcast_to(x: Tensor, sizes: Sequence[Size]) -> Tensor:
+    """``expand``, for sizes that came from ``common_sizes``."""
+    same = layout_of(x).sizes == to_terms(sizes)
+    return x if same else stretch(x, sizes).expand(sizes)
+
+
+def shared_size(*sizes: Argument) -> Result:
+    """One size for several that eager requires to be equal: a static one, if there is one."""
+    shared = min(sizes, key=lambda size: type(size) is not int)
+    for size in sizes:
+        agree(size, shared)
+    return shared

@@ -1,0 +1,63 @@
+"""Plain copies of the true size, through which gradients still flow."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from symshape._compat.core import Ctx, Result
+from symshape.dispatch import fallback
+from symshape.dispatch.modes import track_backward_from
+from symshape.runtime.context import here, untracked
+from symshape.runtime.syncs import sync
+from symshape.symbolic import terms
+from symshape.tensors.tensor import layout_of
+
+
+class Boundary(torch.autograd.Function):
+    """From a tracked tensor to a plain copy of its true size, and back for the gradient."""
+
+    @staticmethod
+    def across(x: Tensor, make_copy: Callable[[], Tensor]) -> Tensor:
+        if not (torch.is_grad_enabled() and x.requires_grad):
+            return make_copy()
+        result = Boundary.apply(x, make_copy)
+        track_backward_from(result.grad_fn, here().scope)
+        return result
+
+    @staticmethod
+    def forward(ctx: Ctx, x: Tensor, make_copy: Callable[[], Tensor]) -> Tensor:
+        ctx.sizes, ctx.device = x.shape, x.device
+        return make_copy()
+
+    @staticmethod
+    def backward(ctx: Ctx, grad: Tensor) -> Result:
+        return grad.new_empty(ctx.sizes, device=ctx.device).copy_(grad), None
+
+
+def _copy(x: Tensor, to_host: bool) -> Tensor:
+    with untracked():
+        return fallback.true_size(x, to_host)
+
+
+def _read_sizes(x: Tensor, cause: str) -> None:
+    sizes = terms.symbols_of(layout_of(x).sizes)
+    if not all(here().scope.variables[name].from_host for name in sizes):
+        sync(cause, sizes)
+
+
+def plain_copy(x: Tensor, cause: str, to_host: bool = False) -> Tensor:
+    """A plain tensor of the true size, through which gradients still flow."""
+    if to_host:
+        sync(cause)
+    else:
+        _read_sizes(x, cause)
+    return Boundary.across(x, lambda: _copy(x, to_host))
+
+
+def read_to_host(x: Tensor, cause: str) -> Tensor:
+    """A sync, and a copy on the host that has no gradient."""
+    sync(cause)
+    return _copy(x, to_host=True)

@@ -1,0 +1,177 @@
+"""Losses over classes: negative log likelihood, cross entropy and margins."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+from symshape._compat import backend
+from symshape._compat.backend import backend_of
+from symshape._compat.core import OpOverload, Result
+from symshape._compat.names import aten
+from symshape.dispatch.registry import rule
+from symshape.ops._kit.composite import composite
+from symshape.ops._kit.reducing import MEAN, NONE, reduced
+from symshape.runtime.checks import require, require_all
+from symshape.tensors.padded import indices as safe
+from symshape.tensors.padded.broadcast import agree
+from symshape.tensors.padded.value import Padded, along
+
+
+def _with_ignored_padding(x: Padded, target: Padded, weight: Padded | None, ignore: int) -> Result:
+    """Padded targets become ignored ones, which eager leaves out of the sum and of the count."""
+    if x.ndim != target.ndim + 1 or x.ndim < 2:
+        return None
+    shared = [
+        agree(*pair, message="input and target must match")
+        for pair in zip((x.sizes[0], *x.sizes[2:]), target.sizes)
+    ]
+    classes = x.sizes[1] if weight is None else agree(x.sizes[1], weight.sizes[0])
+    x, target = x.resized((shared[0], classes, *shared[1:])), target.resized(shared)
+    labels = target.filled(ignore)
+    if x.dynamic(1) and not backend_of(x.device).clamps_indices:
+        # So that the device still rejects a class that is padding.
+        labels = labels.masked_fill((labels >= x.count([1])) & (labels != ignore), x.data.shape[1])
+    return x, target.like(labels), weight and weight.resized((classes,)).filled(0)
+
+
+@rule(aten.nll_loss_forward.default, aten.nll_loss2d_forward.default)
+def nll_loss_forward(
+    op: OpOverload, x: Padded, target: Padded, weight: Padded | None, reduction: int, ignore: int
+) -> Result:
+    found = _with_ignored_padding(x, target, weight, ignore)
+    if found is None:
+        return NotImplemented
+    x, target, weight = found
+    # A gather, because XLA's own multiplies every entry by a one-hot label.
+    ignored = target.data == ignore
+    labels = target.data.masked_fill(ignored, 0)
+    scale = (~ignored).to(x.dtype) if weight is None else weight[labels].masked_fill(ignored, 0)
+    picked = safe.with_an_entry(x, [1]).gather(1, labels.unsqueeze(1)).squeeze(1)
+    losses = (-picked * scale).masked_fill(ignored, 0)
+    if reduction == NONE:
+        return target.like(losses), scale.new_zeros(())
+    total, count = losses.sum(), scale.sum()
+    return total / count if reduction == MEAN else total, count
+
+
+@rule(aten.nll_loss_backward.default, aten.nll_loss2d_backward.default)
+def nll_loss_backward(
+    op: OpOverload,
+    grad: Padded,
+    x: Padded,
+    target: Padded,
+    weight: Padded | None,
+    reduction: int,
+    ignore: int,
+    count: Padded,
+) -> Padded:
+    found = _with_ignored_padding(x, target, weight, ignore)
+    if found is None:
+        return NotImplemented
+    x, target, weight = found
+    scale = grad.resized(target.sizes).data if reduction == NONE else grad.data
+    scale = -scale / count.data if reduction == MEAN else -scale
+    ignored = target.data == ignore
+    if weight is not None:
+        scale = scale * weight[target.data.masked_fill(ignored, 0)]
+    classes = along(backend.indices(x.data.shape[1], x.device), 1, x.ndim)
+    scale = scale.expand(ignored.shape).masked_fill(ignored, 0).unsqueeze(1)
+    return x.like(scale.expand(x.data.shape).masked_fill(classes != target.data.unsqueeze(1), 0))
+
+
+def _autocast(x: Tensor) -> Tensor:
+    widens = x.is_floating_point() and x.itemsize < 4 and torch.is_autocast_enabled(x.device.type)
+    return x.float() if widens else x
+
+
+@composite("_nn.nll_loss_nd")
+def nll_loss(
+    x: Tensor,
+    target: Tensor,
+    weight: Tensor | None = None,
+    reduction: int = MEAN,
+    ignore: int = -100,
+) -> Tensor:
+    if x.dim() == 1 and target.dim() == 0:
+        return nll_loss(x[None], target[None], weight, reduction, ignore).reshape(())
+    if x.dim() < 2 or x.dim() != target.dim() + 1:
+        return NotImplemented
+    x, sizes = _autocast(x), target.shape
+    if x.dim() > 2:
+        x = x.movedim(1, -1)
+        for have, want in zip(sizes, x.shape):
+            require(have == want, lambda: f"Expected target size {x.shape[:-1]}, got {sizes}")
+        x, target = x.flatten(0, -2), target.flatten()
+    loss = aten.nll_loss_forward.default(x, target, weight, reduction, ignore)[0]
+    return aten._unsafe_view(loss, sizes) if reduction == NONE and len(sizes) > 1 else loss
+
+
+@composite("_nn.cross_entropy_loss")
+def cross_entropy(
+    x: Tensor,
+    target: Tensor,
+    weight: Tensor | None = None,
+    reduction: int = MEAN,
+    ignore: int = -100,
+    smoothing: float = 0.0,
+) -> Tensor:
+    soft = target.is_floating_point()
+    if (
+        not x.dim()
+        or not 0 <= smoothing <= 1
+        or (soft and (ignore >= 0 or target.dim() != x.dim()))
+    ):
+        return NotImplemented
+    dim = min(1, x.dim() - 1)
+    logs, classes = _autocast(x).log_softmax(dim), x.shape[dim]
+    if not soft and not smoothing:
+        return nll_loss(logs, target, weight, reduction, ignore)
+    weighted = logs if weight is None else logs * weight.view(classes, *[1] * (x.dim() - 1 - dim))
+    if soft:
+        for have, want in zip(target.shape, x.shape):
+            require(have == want, lambda: f"Expected target size {x.shape}, got {target.shape}")
+        losses = -(weighted * (target * (1 - smoothing) + smoothing / classes)).sum(dim)
+        return reduced(losses, reduction)
+    loss, kept = nll_loss(logs, target, weight, reduction, ignore), target != ignore
+    uniform = -weighted.sum(dim).masked_fill(~kept, 0)
+    if reduction != NONE:
+        uniform = uniform.sum()
+    if reduction == MEAN:
+        uniform = uniform / (kept if weight is None else weight[target * kept] * kept).sum()
+    return (1 - smoothing) * loss + uniform * (smoothing / classes)
+
+
+def _hinges(margins: Tensor, counted: Tensor) -> Tensor:
+    return margins.masked_fill(~(counted & (margins > 0)), 0)
+
+
+@composite("_nn.multi_margin_loss")
+def multi_margin_loss(
+    x: Tensor, target: Tensor, p: int, margin: float, weight: Tensor | None, reduction: int
+) -> Tensor:
+    if x.dim() not in (1, 2) or target.dim() > 1:
+        return NotImplemented
+    rows, labels, classes = torch.atleast_2d(x), target.reshape(-1, 1), x.shape[-1]
+    agree(labels.shape[0], rows.shape[0])
+    others = torch.arange(classes, device=x.device) != labels
+    losses = _hinges(margin - rows.gather(1, labels) + rows, others).pow(p).sum(1) / classes
+    if weight is not None:
+        agree(weight.numel(), classes)
+        losses = losses * weight[labels[:, 0]]
+    return reduced(losses if target.dim() else losses[0], reduction)
+
+
+@composite("_nn.multilabel_margin_loss")
+def multilabel_margin_loss(x: Tensor, target: Tensor, reduction: int) -> Tensor:
+    if x.dim() not in (1, 2) or target.dim() != x.dim():
+        return NotImplemented
+    for have, want in zip(target.shape, x.shape):
+        agree(have, want)
+    require_all((target >= -1) & (target < x.shape[-1]), "a target is out of range")
+    listed = (target < 0).cumsum(-1) == 0
+    labels = target.masked_fill(~listed, 0)
+    others = torch.zeros_like(labels).scatter_add(-1, labels, listed.long()) == 0
+    margins = 1 - x.gather(-1, labels).unsqueeze(-1) + x.unsqueeze(-2)
+    losses = _hinges(margins, listed.unsqueeze(-1) & others.unsqueeze(-2)).sum((-2, -1))
+    return reduced(losses / x.shape[-1], reduction)

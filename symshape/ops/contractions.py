@@ -1,0 +1,81 @@
+"""``einsum``, ``tensordot`` and other products that are built on ``mm``."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from symshape._compat import core
+from symshape._compat.names import aten
+from symshape.ops._kit.broadcasting import broadcast_to, common_sizes, shared_size
+from symshape.ops._kit.buffers import at_capacity, cut_to
+from symshape.ops._kit.composite import composite, dynamic_or_lacking
+from symshape.tensors.padded.broadcast import agree
+
+
+@composite("_VF.einsum", when=dynamic_or_lacking("einsum"))
+def einsum(equation: str, operands: Sequence[Tensor], path: Sequence[int] | None = None) -> Tensor:
+    return core.run_composite(aten.einsum.default, equation, list(operands), path=path)
+
+
+@composite("_VF.tensordot")
+def tensordot(a: Tensor, b: Tensor, dims_a: list[int], dims_b: list[int]) -> Tensor:
+    if len(dims_a) != len(dims_b):
+        return NotImplemented
+    count = len(dims_a)
+    a, b = a.movedim(dims_a, [*range(-count, 0)]), b.movedim(dims_b, [*range(count)])
+    left, right = a.shape[: a.dim() - count], b.shape[count:]
+    shared = common_sizes(a.shape[len(left) :], b.shape[:count])
+    a = broadcast_to(a, [*left, *shared]).reshape(math.prod(left), math.prod(shared))
+    b = broadcast_to(b, [*shared, *right]).reshape(math.prod(shared), math.prod(right))
+    return aten._unsafe_view(a.mm(b), [*left, *right])
+
+
+@composite("inner")
+def inner(input: Tensor, other: Tensor) -> Tensor:
+    if not (input.dim() and other.dim()):
+        return input * other
+    agree(input.shape[-1], other.shape[-1])
+    return tensordot(input, other, [-1], [-1])
+
+
+@composite("kron")
+def kron(input: Tensor, other: Tensor) -> Tensor:
+    a, b = (
+        input[(None,) * (other.dim() - input.dim())],
+        other[(None,) * (input.dim() - other.dim())],
+    )
+    pairs = a[(slice(None), None) * a.dim()] * b[(None, slice(None)) * b.dim()]
+    return pairs.reshape([m * n for m, n in zip(a.shape, b.shape)])
+
+
+@composite("linalg.multi_dot")
+def multi_dot(tensors: Sequence[Tensor]) -> Tensor:
+    if not all(x.dim() for x in tensors):
+        return NotImplemented
+    shapes = [list(x.shape) for x in tensors]
+    for a, b in itertools.pairwise(shapes):
+        a[-1] = b[0] = shared_size(a[-1], b[0])
+    result = torch.linalg.multi_dot([at_capacity(x, None, n) for x, n in zip(tensors, shapes)])
+    return cut_to(result, [*tensors[0].shape[:-1], *tensors[-1].shape[1:]])
+
+
+@composite("linalg.cross")
+def cross(input: Tensor, other: Tensor, *, dim: int = -1) -> Tensor:
+    if input.dim() != other.dim():
+        return NotImplemented
+    sizes = common_sizes(input.shape, other.shape)
+    sizes[dim] = shared_size(input.shape[dim], other.shape[dim], 3)
+    a, b = (at_capacity(broadcast_to(x, sizes)) for x in (input, other))
+    return cut_to(torch.linalg.cross(a, b, dim=dim), sizes)
+
+
+@composite("cross")
+def cross_along(input: Tensor, other: Tensor, dim: int | None = None) -> Tensor:
+    if dim is None:
+        dim = next((dim for dim, size in enumerate(input.shape) if size == 3), None)
+    return NotImplemented if dim is None else cross(input, other, dim=dim)

@@ -1,0 +1,180 @@
+"""Where Python asks for data or for a plain number: ``len``, ``item``, ``print``, saving."""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+from symshape._compat import backend
+from symshape._compat.backend import backend_of
+from symshape._compat.core import Argument, Func, OpOverload, Result
+from symshape._compat.names import aten
+from symshape.dispatch import fallback
+from symshape.dispatch.registry import function, intercept
+from symshape.ops._kit.numbers import as_symints
+from symshape.ops._kit.true_size import plain_copy, read_to_host
+from symshape.runtime.checks import require, require_all
+from symshape.runtime.context import here, untracked
+from symshape.runtime.syncs import is_bookkeeping, read, sync
+from symshape.symbolic.terms import eq
+from symshape.tensors import known
+from symshape.tensors.tensor import (
+    GradTracked,
+    Reentrant,
+    Tracked,
+    is_dynamic,
+    is_forgotten_view,
+    layout_of,
+    unwrap,
+)
+
+
+@function(Tensor.__len__)
+def length(func: Func, x: Tensor) -> Result:
+    sizes = layout_of(x).sizes if type(x) is Tracked else ()
+    return read(sizes[0], "len()") if sizes else NotImplemented
+
+
+@function(Tensor.numpy, Tensor.__array__, Tensor.__dlpack__)
+def export(func: Func, x: Tensor, *args: Argument, **kwargs: Argument) -> Result:
+    if type(x) is Tracked or backend_of(x.device).compiles_per_shape:
+        x = read_to_host(x, ".numpy()").requires_grad_(x.requires_grad)
+    elif not is_bookkeeping(x):
+        sync(".numpy()")
+        known.forget(x)  # the array can write to it
+    with untracked():
+        return func(x, *args, **kwargs)
+
+
+def _stays_on_device(x: Tensor) -> bool:
+    whole = not (x.is_floating_point() or x.is_complex() or x.dtype == torch.bool)
+    return whole and here().options.scalars and not is_bookkeeping(x)
+
+
+def _only_entry(x: Tensor, cause: str) -> Tensor:
+    numel = layout_of(x).numel
+    require(eq(numel, 1), f"{cause} needs a tensor with one element, not {numel}")
+    return x.reshape(()) if is_dynamic(x) else x
+
+
+@function(Tensor.item)
+def item(func: Func, x: Tensor) -> Result:
+    if _stays_on_device(x):
+        return as_symints(_only_entry(x, "item"), "item")[0]
+    return _converted(func, x)
+
+
+@function(Tensor.tolist)
+def tolist(func: Func, x: Tensor) -> Result:
+    if not _stays_on_device(x):
+        return _converted(func, x)
+    sizes = [read(size, "iteration") for size in layout_of(x).sizes]
+    flat = iter(as_symints(plain_copy(x, "iteration") if is_dynamic(x) else x, "tolist"))
+    return _nested(flat, sizes)
+
+
+def _nested(entries: Iterator[int], sizes: list[int]) -> Result:
+    return [_nested(entries, sizes[1:]) for _ in range(sizes[0])] if sizes else next(entries)
+
+
+_CONVERSIONS = {
+    Tensor.item: ".item()",
+    Tensor.tolist: ".tolist()",
+    Tensor.__bool__: "bool(tensor)",
+    Tensor.__int__: "int(tensor)",
+    Tensor.__index__: "int(tensor)",
+    Tensor.__float__: "float(tensor)",
+    Tensor.__complex__: "complex(tensor)",
+}
+
+
+@function(*_CONVERSIONS.keys() - {Tensor.item, Tensor.tolist})
+def _converted(func: Func, x: Tensor) -> Result:
+    if x.is_meta:
+        return NotImplemented
+    data = x if is_bookkeeping(x) else read_to_host(x, _CONVERSIONS[func])
+    with untracked():
+        return func(data)
+
+
+@function(Tensor.__repr__)
+def show(func: Func, x: Tensor, **options: Argument) -> str:
+    if type(x) is not Tracked and not is_forgotten_view(x):
+        sync("printing")
+        with untracked(), _as_plain(x):
+            return func(x, **options)
+    suffixes = [f"shape={layout_of(x).sizes}"] * is_dynamic(x) + [f"device='{x.device}'"] * (
+        not x.is_cpu
+    )
+    if x.grad_fn is not None or x.requires_grad:
+        suffixes.append(
+            f"grad_fn=<{type(x.grad_fn).__name__}>" if x.grad_fn else "requires_grad=True"
+        )
+    data = None if x.is_meta else read_to_host(x, "printing")
+    with untracked():
+        text = "tensor(...)" if data is None else repr(data)
+    return ", ".join([text[:-1], *suffixes]) + ")"
+
+
+@contextlib.contextmanager
+def _as_plain(x: Tensor) -> Iterator[None]:
+    """Let torch print a ``GradTracked`` as the plain tensor that it is."""
+    kind = type(x)
+    x.__class__ = Tensor if kind is GradTracked else kind
+    try:
+        yield
+    finally:
+        x.__class__ = kind
+
+
+@function(Tensor.__format__)
+def formatted(func: Func, x: Tensor, spec: str) -> str:
+    if x.dim() == 0 and not x.is_meta and (type(x) is Tensor or isinstance(x, Reentrant)):
+        return format(_converted(Tensor.item, x), spec)
+    return show(Tensor.__repr__, x) if not spec else object.__format__(x, spec)
+
+
+def _detached_copy(x: Tensor, cause: str) -> Tensor:
+    with torch.no_grad():
+        data = plain_copy(x, cause)
+    return (
+        torch.nn.Parameter(data, x.requires_grad)
+        if isinstance(x, torch.nn.Parameter)
+        else data.requires_grad_(x.requires_grad)
+    )
+
+
+@function(Tensor.__reduce_ex__)
+def pickled(func: Func, x: Tensor, protocol: int) -> Result:
+    sync("saving")
+    if type(x) is Tracked or type(x) is GradTracked or is_forgotten_view(x):
+        x = _detached_copy(x, "saving")
+    with untracked():
+        return x.__reduce_ex__(protocol)
+
+
+@function(Tensor.__deepcopy__)
+def deep_copy(func: Func, x: Tensor, memo: dict[int, object]) -> Result:
+    if type(x) is not Tracked or not x.is_leaf:  # torch refuses the latter
+        return NotImplemented
+    result = memo[id(x)] = _detached_copy(x, "copy.deepcopy")
+    if x.grad is not None:
+        result.grad = copy.deepcopy(x.grad, memo)
+    return result
+
+
+@intercept(aten._local_scalar_dense.default)
+def read_scalar(op: OpOverload, x: Tensor) -> Result:
+    if not is_bookkeeping(x):
+        sync(".item()")
+    return op(fallback.true_size(x, to_host=True) if type(x) is Tracked else backend.download(x))
+
+
+@intercept(aten._assert_async.default, aten._assert_async.msg)
+def assert_on_device(op: OpOverload, x: Tensor, message: str = "an assertion failed") -> None:
+    require(eq(layout_of(x).numel, 1), "Boolean value of Tensor is ambiguous")
+    require_all(unwrap(x).data.reshape(-1)[:1] != 0, message)

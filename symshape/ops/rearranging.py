@@ -1,0 +1,72 @@
+"""Ops that move entries about: flips, rolls, repeats, triangles and shuffles."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+
+from symshape._compat.core import OpOverload
+from symshape._compat.names import aten
+from symshape.dispatch.registry import decompose_as_torch_does, rule
+from symshape.layouts.views import wrap_dim
+from symshape.ops._kit.moving import moved, places_of
+from symshape.ops._kit.ranges import keeps_range
+from symshape.runtime.checks import require
+from symshape.runtime.sizes import on_device
+from symshape.symbolic.terms import Dim, maximum, product
+from symshape.tensors.padded import strided
+from symshape.tensors.padded.value import Padded
+
+decompose_as_torch_does(aten.rot90, aten.diag_embed, aten.pixel_shuffle, aten.pixel_unshuffle)
+
+
+@rule(aten.flip.default)
+def flip(op: OpOverload, x: Padded, dims: Sequence[int]) -> Padded:
+    dynamic = x.dynamic(wrap_dim(dim, x.ndim) for dim in dims)
+    if len({dim % x.ndim for dim in dims}) < len(dims):
+        raise RuntimeError("a dim appears multiple times in the list of dims")
+    x = x.like(op(x.data, [dim for dim in dims if dim % x.ndim not in dynamic]))
+    for dim in dynamic:
+        x = moved(x, dim, x.sizes[dim], x.count([dim]) - 1 - places_of(x.sizes[dim], x.device))
+    return x
+
+
+@rule(aten.roll.default, symbolic=True)
+def roll(op: OpOverload, x: Padded, shifts: Sequence[Dim], dims: Sequence[int] = ()) -> Padded:
+    if not dims and len(shifts) == 1:
+        flat = strided.reshape(x, (product(x.sizes),))
+        return strided.reshape(roll(op, flat, shifts, [0]), x.sizes)
+    if len(shifts) != len(dims):
+        return NotImplemented
+    for shift, dim in zip(shifts, dims):
+        dim = wrap_dim(dim, x.ndim)
+        size, scalar = x.sizes[dim], functools.partial(on_device, where=x.device)
+        x = moved(
+            x, dim, size, (places_of(size, x.device) - scalar(shift)) % scalar(maximum(size, 1))
+        )
+    return x
+
+
+@rule(aten.repeat.default, symbolic=True)
+def repeat(op: OpOverload, x: Padded, repeats: Sequence[Dim]) -> Padded:
+    extra = len(repeats) - x.ndim
+    require(extra >= 0, "Number of dimensions of repeat dims can not be smaller than the tensor's")
+    x = Padded(x.data.reshape((1,) * extra + x.data.shape), (1,) * extra + x.sizes)
+    for dim, times in enumerate(repeats):
+        require(times >= 0, f"Repeats cannot be negative, found {times}")
+        if times != 1:
+            size, period = x.sizes[dim] * times, on_device(maximum(x.sizes[dim], 1), x.device)
+            x = moved(x, dim, size, places_of(size, x.device) % period)
+    return x
+
+
+@rule(aten.tril.default, aten.triu.default, symbolic=True)
+def triangle(op: OpOverload, x: Padded, diagonal: Dim = 0) -> Padded:
+    if type(diagonal) is int or x.ndim < 2:
+        return x.like(op(x.data, diagonal))
+    rows, columns = (places_of(size, x.device) for size in x.sizes[-2:])
+    above = columns - rows[:, None] - on_device(diagonal, x.device)
+    return x.like(x.data.masked_fill(above > 0 if op is aten.tril.default else above < 0, 0))
+
+
+keeps_range(aten.flip, aten.roll, aten.repeat)

@@ -1,0 +1,116 @@
+"""Functions that decide in C++, from a tensor's strides or plain sizes, whether to make a view."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from symshape._compat.core import Argument, Func, Result
+from symshape._compat.names import aten
+from symshape.dispatch.modes import watched
+from symshape.dispatch.registry import function
+from symshape.layouts import reshape, views
+from symshape.layouts.layout import dense
+from symshape.ops._kit.numbers import number
+from symshape.runtime import judge
+from symshape.runtime.context import untracked
+from symshape.runtime.sizes import Size, to_terms
+from symshape.runtime.symint import SYMBOLIC, to_symints
+from symshape.symbolic.terms import product
+from symshape.tensors import may_alias
+from symshape.tensors.tensor import Tracked, contiguity, is_dynamic, is_forgotten_view, layout_of
+
+
+def _reshaped(x: Tensor, sizes: Sequence[Size]) -> Tensor:
+    layout = layout_of(x)
+    held = list(map(number, sizes))
+    wanted = reshape.infer_sizes(judge, layout, to_terms(held))
+    is_view = reshape.try_view(judge, layout, wanted) is not None
+    if not is_view and type(x) is Tracked and contiguity(x) is False:
+        is_view = reshape.may_be_view(judge, layout, wanted) and bool(
+            reshape.view_at_these_sizes(judge, layout, wanted, "reshape")
+        )
+    if is_view:
+        return x.view(to_symints(wanted))
+    return aten._unsafe_view.default(_copied(x), to_symints(wanted))
+
+
+def _copied(x: Tensor) -> Tensor:
+    copy = x.clone(memory_format=torch.contiguous_format)
+    if type(x) is Tracked and isinstance(is_view := contiguity(x), torch.SymBool):
+        with untracked():
+            may_alias.link(copy, x, is_view)
+    return copy
+
+
+@function(Tensor.contiguous)
+def contiguous(
+    func: Func, x: Tensor, memory_format: torch.memory_format = torch.contiguous_format
+) -> Result:
+    if type(x) is not Tracked or memory_format is not torch.contiguous_format:
+        return NotImplemented
+    return x if contiguity(x) is True else _copied(x)
+
+
+@function("reshape")
+def reshape_(func: Func, input: Tensor, *sizes: Argument, shape: Argument = None) -> Tensor:
+    if type(input) is not Tracked or not (sizes or shape is not None):
+        return NotImplemented
+    if sizes:
+        shape = sizes[0] if isinstance(sizes[0], Sequence) else sizes
+    return _reshaped(input, shape)
+
+
+@function(Tensor.reshape_as)
+def reshape_as(func: Func, x: Tensor, other: Tensor) -> Result:
+    return _reshaped(x, other.shape) if Tracked in (type(x), type(other)) else NotImplemented
+
+
+@function(Tensor.view_as, Tensor.expand_as)
+def like(func: Func, x: Tensor, other: Tensor) -> Result:
+    return (x.view if func is Tensor.view_as else x.expand)(other.shape)
+
+
+@function("torch.flatten", Tensor.flatten)
+def flatten(
+    func: Func, input: Tensor, start_dim: int = 0, end_dim: int = -1, *names: Argument
+) -> Result:
+    if not is_dynamic(input):
+        return NotImplemented
+    sizes = layout_of(input).sizes
+    first, last = views.wrap_dim(start_dim, len(sizes)), views.wrap_dim(end_dim, len(sizes))
+    if first >= last:
+        return input if first == last else NotImplemented
+    return _reshaped(
+        input, to_symints((*sizes[:first], product(sizes[first : last + 1]), *sizes[last + 1 :]))
+    )
+
+
+@function("torch.unflatten", Tensor.unflatten)
+def unflatten(func: Func, input: Tensor, dim: int, sizes: Sequence[Size]) -> Result:
+    if not sizes or not (is_dynamic(input) or any(isinstance(size, SYMBOLIC) for size in sizes)):
+        return NotImplemented
+    old, dim = layout_of(input).sizes, views.wrap_dim(dim, input.dim())
+    new = reshape.infer_sizes(judge, dense((old[dim],)), to_terms(sizes))
+    return input.view(to_symints((*old[:dim], *new, *old[dim + 1 :])))
+
+
+_GETTERS = (Tensor.stride, Tensor.storage_offset, Tensor.is_contiguous)
+_STRIDE_SENSITIVE = (
+    *("reshape", "reshape_as", "flatten", "ravel", "contiguous", "to"),
+    *("as_strided", "as_strided_copy", "as_strided_scatter"),
+)
+
+
+@function(*_GETTERS, *_STRIDE_SENSITIVE)
+def with_true_layout(func: Func, *args: Argument, **kwargs: Argument) -> Result:
+    """For a view that XLA made before the block, hand the function a tracked alias instead."""
+    if not (args and isinstance(args[0], Tensor) and is_forgotten_view(args[0])):
+        return NotImplemented
+    alias = aten.alias.default(args[0])
+    result = watched(
+        getattr(Tracked, func.__name__) if func in _GETTERS else func, alias, *args[1:], **kwargs
+    )
+    return args[0] if result is alias else result

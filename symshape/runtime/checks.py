@@ -1,0 +1,151 @@
+"""What eager checks: proved, or checked on the host if it knows, or left to a flag on the device.
+
+``require`` states a condition on sizes, and ``require_all`` one on a tensor's values.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from symshape._compat import backend
+from symshape._compat.backend import backend_of
+from symshape._compat.core import Argument
+from symshape.errors import CheckError
+from symshape.runtime.context import current_site, here, untracked
+from symshape.runtime.effects import effect
+from symshape.runtime.sizes import fetch, to_term, was_read
+from symshape.runtime.source import Site
+from symshape.symbolic import terms
+from symshape.symbolic.terms import Condition, Term
+
+_REMEDY = "Eager fails here too. Change the data, or guard the line with a test of the size."
+_ASSUMED = "Loosen the assumption, or change the data so that it holds."
+_FIRST = 2  # the first check's number, because XLA would compile a 1 into the graph
+
+
+class Failure(NamedTuple):
+    """What to say if a check fails."""
+
+    site: Site
+    message: str
+    details: str = ""
+    remedy: str = _REMEDY
+
+    def error(self) -> CheckError:
+        site, message, details, remedy = self
+        lines = (f"{site}: {message}", site.text and f"    {site.text}", details, remedy)
+        return CheckError("\n".join(filter(None, lines)))
+
+
+class Pending:
+    """A context's deferred checks. A flag is 0, or the number of the first check to fail."""
+
+    def __init__(self) -> None:
+        self.flags: dict[torch.device, Tensor] = {}
+        self.numbers: dict[Failure, int] = {}
+        self.facts: dict[Term, None] = {}  # which were learnt on trust
+
+    def add(self, passed: Tensor, failure: Failure) -> None:
+        number = self.numbers.setdefault(failure, len(self.numbers) + _FIRST)
+        flag = self.flags.get(passed.device)
+        if flag is None:
+            flag = backend.indices(1, passed.device)
+        self.flags[passed.device] = flag.masked_fill(~passed & (flag == 0), number)
+
+
+def first_failure(flags: Iterable[int], failures: Sequence[Failure]) -> CheckError | None:
+    return next((failures[flag - _FIRST].error() for flag in flags if flag), None)
+
+
+def require(
+    condition: Condition | torch.SymBool,
+    message: str | Callable[[], str],
+    error: type[Exception] = RuntimeError,
+) -> None:
+    """Raise ``error`` now if ``condition`` cannot hold, or ``CheckError`` if it proves false."""
+    if condition is True:
+        return
+    fact = to_term(condition)
+    answer = here().scope.prove(fact)
+    if answer:
+        return
+    message = message if isinstance(message, str) else message()
+    if answer is False:
+        read_checks()  # the proof may rest on one that failed
+        raise error(message)
+    # A fact about a value that was read would change capacities from step to step.
+    _check_fact(fact, message, learn=not was_read(fact))
+
+
+def require_all(passed: Tensor, message: str) -> None:
+    """Raise ``CheckError`` unless all of ``passed`` is true, before anything reaches the host."""
+    if backend_of(passed.device).has_values:
+        _defer(passed.all(), Failure(current_site(), message))
+
+
+@effect
+def _check_fact(fact: Term, message: str, learn: bool, remedy: str = _REMEDY) -> None:
+    """Check a condition that the prover cannot decide."""
+    context, scope = here(), here().scope
+    used = scope.used_by(fact)
+    where = backend.most_static(variable.value.device for variable in used)
+    if not backend_of(where).has_values:
+        pass
+    elif not context.in_block or all(variable.known is not None for variable in used):
+        values = {name: fetch(scope.variables[name]) for name in sorted(fact.symbols)}
+        if not scope.on_host(fact):
+            read_checks()
+            told = ", ".join(f"{name} = {value}" for name, value in values.items())
+            details = f"It needs {fact}, but {told}.\n{scope.describe(fact.symbols)}"
+            raise Failure(current_site(), message, details, remedy).error()
+    else:
+        details = f"It needs {fact}.\n{scope.describe(fact.symbols)}"
+        context.state[Pending].facts[fact] = None
+        with untracked():
+            _defer(scope.on_device(fact, where), Failure(current_site(), message, details, remedy))
+    if learn:
+        scope.learn(fact)
+
+
+@effect
+def _defer(passed: Tensor, failure: Failure) -> None:
+    context = here()
+    with untracked():
+        context.state[Pending].add(passed, failure)
+    context.recorder.check(failure.site, failure.message)
+    if not context.in_block:
+        read_checks()
+
+
+def read_checks() -> None:
+    """Raise the first deferred check that failed. A replay reads its own flag instead."""
+    context = here()
+    if not context.state[Pending].flags or context.is_recorded:
+        return
+    pending, scope = context.state.pop(Pending), context.scope
+    scope.drop_computed()
+    with untracked():
+        flags = (int(backend.download(flag)) for flag in pending.flags.values())
+        failure = first_failure(flags, list(pending.numbers))
+    context.recorder.checks_were_read()
+    if failure:
+        for fact in pending.facts:
+            scope.retract(fact)
+        scope.restate_bounds(terms.symbols_of(pending.facts) & scope.variables.keys())
+        scope.failure = CheckError(*failure.args)  # a copy, which holds no frames
+        raise failure
+
+
+def assume(fact: Argument) -> None:
+    scope, message = here().scope, f"the assumption {fact} is false"
+    answer, symbols = scope.prove(fact), terms.symbols_of([fact])
+    if answer is False:
+        read_checks()
+        raise Failure(current_site(), message, scope.describe(symbols), _ASSUMED).error()
+    if answer is None:
+        _check_fact(fact, message, learn=True, remedy=_ASSUMED)
+        scope.restate_bounds(symbols)

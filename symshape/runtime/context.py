@@ -1,0 +1,116 @@
+"""The state that a thread's open blocks share: getting it, and running ops beneath it."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import threading
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+from symshape._compat import core
+from symshape._compat.core import Args, Func, Kwargs
+from symshape.errors import SymShapeError
+from symshape.runtime.records import Variable
+from symshape.runtime.scope import Extensions, Handle, Scope
+from symshape.runtime.source import NOWHERE, Site, user_site
+from symshape.runtime.trace import Recorder
+
+
+class Effect(NamedTuple):
+    """A call that changed a context. ``effects`` logs and replays them."""
+
+    function: Func
+    args: Args
+    kwargs: Kwargs
+
+
+class Context:
+    """Outside a block nothing is recorded, and checks are read at once.
+
+    ``speculate`` is given by ``capture``. It chooses each new variable's capacity, and means that
+    a mode beneath tracking records every plain op for a replay on other data.
+    """
+
+    def __init__(
+        self,
+        scope: Scope,
+        in_block: bool = False,
+        speculate: Callable[[Variable], None] | None = None,
+    ) -> None:
+        self.scope, self.in_block, self.options = scope, in_block, scope.options
+        if not in_block and (self.options.strict or self.options.scalars):
+            self.options = dataclasses.replace(self.options, strict=False, scalars=False)
+        self.speculate, self.is_recorded = speculate, speculate is not None
+        self.recorder = Recorder()
+        self.state = Extensions()
+        self.log: list[Effect] | None = None
+        self.fresh: list[Handle] = []  # of symbols that the running op has yet to put in a tensor
+        self.backward_site = NOWHERE  # autograd's threads have no frame of the user's
+
+
+class _Local(threading.local):
+    context: Context | None = None
+
+
+local = _Local()
+
+
+def active() -> Context | None:
+    """This thread's context. Autograd's threads have none of their own, but inherit its mode."""
+    return local.context or next(filter(None, map(_context_of, core.dispatch_modes())), None)
+
+
+def here() -> Context:
+    """The context of the op that is running, or of the enclosing ``using``."""
+    return local.context  # type: ignore[return-value]
+
+
+class using:
+    """Make ``here()`` be the active context, or else one that goes on with ``scope``."""
+
+    def __init__(self, scope: Scope | None = None) -> None:
+        self.scope = scope
+
+    def __enter__(self) -> Context:
+        self.outer, context = local.context, active()
+        if context is None:
+            assert self.scope is not None
+            context = Context(self.scope)
+        local.context = context
+        return context
+
+    def __exit__(self, *exception: object) -> None:
+        local.context = self.outer
+
+
+@contextlib.contextmanager
+def untracked() -> Iterator[None]:
+    """Run plain ops beneath tracking, where ``capture`` still records them."""
+    modes, context = core.dispatch_modes(), active()
+    first = next((at for at, mode in enumerate(modes) if _context_of(mode)), len(modes))
+    recorded = context is not None and context.is_recorded
+    with core.no_functions(), core.excluding_functionalize(recorded), core.no_autograd():
+        for _ in modes[first:]:
+            core.pop_dispatch_mode()
+        try:
+            yield
+        finally:
+            for mode in modes[first:]:
+                core.push_dispatch_mode(mode)
+
+
+def _context_of(mode: object) -> Context | None:
+    found = getattr(mode, "context", None)
+    return found if isinstance(found, Context) else None
+
+
+def current_site() -> Site:
+    return user_site(here().backward_site)
+
+
+def refusal(message: str, kind: type[SymShapeError] = SymShapeError) -> SymShapeError:
+    """An error whose first line goes on from the user's file and line, and which quotes that."""
+    site, (first, _, rest) = current_site(), message.partition("\n")
+    lines = f"{site} {first}", site.text and f"    {site.text}", rest
+    return kind("\n".join(filter(None, lines)))

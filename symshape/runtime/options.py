@@ -1,0 +1,38 @@
+"""The options of a block."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import torch
+
+from symshape._compat.backend import backend_of
+
+PADDINGS = ("auto", "exact", "bound", "bucket")
+MAX_BUFFER_BYTES = 8 << 30
+
+
+@dataclass(frozen=True)
+class Options:
+    padding: str = "auto"
+    scalars: bool = False
+    strict: bool = False
+    max_buffer_bytes: float = MAX_BUFFER_BYTES
+
+    def __post_init__(self) -> None:
+        if self.padding not in PADDINGS:
+            raise ValueError(f"padding must be one of {PADDINGS}, not {self.padding!r}")
+        for name in ("scalars", "strict"):
+            if not isinstance(getattr(self, name), bool):
+                raise TypeError(f"{name} must be True or False, not {getattr(self, name)!r}")
+        if not isinstance(self.max_buffer_bytes, int | float):
+            raise TypeError(f"max_buffer_bytes must be a number, not {self.max_buffer_bytes!r}")
+        if not self.max_buffer_bytes > 0:
+            raise ValueError(f"max_buffer_bytes must be positive, not {self.max_buffer_bytes!r}")
+
+    def padding_on(self, where: torch.device) -> str:
+        if not backend_of(where).has_values:
+            return "bound"
+        if self.padding == "auto":
+            return "bound" if backend_of(where).compiles_per_shape else "exact"
+        return self.padding

@@ -1,0 +1,53 @@
+"""For each cause of a sync, the spelling that avoids it."""
+
+from __future__ import annotations
+
+import re
+
+from symshape.runtime.source import Site
+
+_ON_DEVICE = "Keep the value in a tensor, or read it after the block."
+_SCALARS = "With track(scalars=True), .item() and .tolist() of an integer tensor give SymInts."
+_ASSUME = "If the answer is always the same, state it with symshape.assume(...)."
+_BOUND = "Bound it with symshape.assume(n <= limit), or clamp the tensor that it comes from."
+
+_ASKERS = r"(?<![\w.])(min|max)\(|is_contiguous\("
+
+_REMEDIES = {
+    "len()": "len() must return a Python int. Write x.shape[0] to keep the size on the device.",
+    "int()": "A SymInt works as a size and as a number: leave it one. Write torch.arange(n) for "
+    "range(n), and n ** 0.5 for math.sqrt(n).",
+    "float()": "Write torch.sym_float(n), torch.sym_sqrt(n) or n ** 0.5, which stay symbolic.",
+    "bool()": f"A Python branch needs the answer. Select with torch.where instead. {_ASSUME}",
+    "min()": "min() must compare its arguments. Write torch.sym_min(a, b).",
+    "max()": "max() must compare its arguments. Write torch.sym_max(a, b).",
+    "iteration": "A Python loop needs the length. Work on the whole tensor instead.",
+    "int(tensor)": f"Write tensor.item() instead. {_SCALARS}",
+    "bool(tensor)": "A Python branch needs the answer. Select with torch.where instead.",
+    ".item()": f"{_ON_DEVICE} {_SCALARS}",
+    ".tolist()": f"{_ON_DEVICE} {_SCALARS}",
+    "squeeze": "The number of dimensions depends on it. Name the static dimension: x.squeeze(1).",
+    "view": "This view is legal only at some sizes. Write reshape.",
+    "split": "The number of pieces depends on it. Give a list of sizes, or use tensor_split.",
+    "unbind": "The number of pieces depends on it. Work on the whole tensor instead.",
+    "a size with no upper bound": _BOUND,
+    "a check inside torch": _ASSUME,
+    "a C++ op that takes plain sizes": "Write it with simpler ops, which take symbolic sizes.",
+    "a write to what may be a view": "Call clone() instead of contiguous() or before reshape().",
+    "is_contiguous()": "Call contiguous() without asking first.",
+    "reshape": "It is a view only at some sizes. Call contiguous() first.",
+    "adopting a computed tensor": "Enter the block before torch_xla.sync() or a read computes it.",
+    "expand": "Its gradient depends on whether a size is 1. Let the next op broadcast instead.",
+    "out=": "Leave out= out, and use the op's result.",
+}
+_NO_RULE = (
+    "It has no padded rule for these arguments, so it ran at the true size. "
+    "symshape.register_rule can give it one."
+)
+
+
+def advise(cause: str, site: Site) -> tuple[str, str]:
+    """The cause as the user wrote it, and its remedy."""
+    if cause == "bool()" and (asker := re.search(_ASKERS, site.text)):
+        cause = f"{asker[0]})"
+    return cause, _REMEDIES.get(cause, _NO_RULE if "::" in cause else _ON_DEVICE)

@@ -1,0 +1,201 @@
+"""The symbols of one step: their names, what is known of them, and their capacities.
+
+Names count from ``u0`` in each scope, so that a step repeats the last one's terms and its
+algebra is all cached. A line that runs again takes back the names it made that nothing uses any
+more, which keeps a loop flat.
+"""
+
+from __future__ import annotations
+
+import heapq
+import math
+import threading
+import weakref
+from collections.abc import Hashable, Iterable
+from typing import TYPE_CHECKING, Any, Protocol, TypeVar
+
+import torch
+
+from symshape._compat import backend
+from symshape._compat.core import Args, Argument, Func, Kwargs, OpOverload, Result, Types
+from symshape.errors import CheckError
+from symshape.layouts.layout import Layout, Sizes, mapped
+from symshape.runtime import lowering
+from symshape.runtime.options import Options
+from symshape.runtime.records import Step, Variable
+from symshape.runtime.source import Site
+from symshape.symbolic import prover, terms
+from symshape.symbolic.evaluate import evaluate
+from symshape.symbolic.intervals import Interval
+from symshape.symbolic.knowledge import Knowledge
+from symshape.symbolic.terms import Condition, Term, memoised, symbol
+
+Renaming = tuple[tuple[str, Term], ...]
+
+
+T = TypeVar("T")
+
+
+class Extensions(dict[type, Any]):
+    """State that other modules keep here, one object of each class, made on first use."""
+
+    if TYPE_CHECKING:
+
+        def __getitem__(self, kind: type[T]) -> T: ...
+
+    def __missing__(self, kind: type[T]) -> T:
+        return self.setdefault(kind, kind())
+
+
+class Reentry(Protocol):
+    """How tracking is turned on again. A block gives one to its scope, and so to all it makes."""
+
+    def function(self, func: Func, types: Types, args: Args, kwargs: Kwargs) -> Result:
+        """A Python-level call on tensors or sizes that no function mode saw."""
+
+    def op(self, op: OpOverload, args: Args, kwargs: Kwargs) -> Result:
+        """An op on tracked tensors that no dispatch mode saw."""
+
+    def call(self, function: Func, /, *args: Argument, **kwargs: Argument) -> Result:
+        """Ordinary torch code, from inside the dispatch of an op."""
+
+
+class Handle:
+    """Held by whatever uses a variable. When the last holder goes, its names are free."""
+
+    __slots__ = ("__weakref__", "names")
+
+    def __init__(self) -> None:
+        self.names: list[tuple[list[int], int]] = []
+
+    def __del__(self) -> None:
+        for free, number in self.names:
+            heapq.heappush(free, number)
+
+
+def between(value: Term, bounds: Interval) -> list[Condition]:
+    low, high = bounds
+    return [low == -math.inf or value >= low, high == math.inf or value <= high]
+
+
+@memoised
+def _renamed(layout: Layout, renaming: Renaming) -> Layout:
+    return mapped(layout, lambda entry: terms.substitute(entry, renaming))
+
+
+class Scope(Knowledge):
+    def __init__(self, options: Options, reentry: Reentry) -> None:
+        super().__init__()
+        self.options, self.reentry = options, reentry  # for ops on its tensors after the block
+        self.step = Step()
+        self.variables = self.step.variables
+        self.state = Extensions()
+        self.failure: CheckError | None = None
+        self.capacities: dict[Term, int] = {}
+        self.shapes: dict[Sizes, tuple[int, ...]] = {}
+        self._names: dict[Variable, str] = {}
+        self._free: dict[tuple[Site, str], list[int]] = {}
+        self._computed: dict[str, dict[Hashable, torch.Tensor]] = {}
+        self._naming = threading.RLock()
+
+    def changed(self) -> None:
+        super().changed()
+        self.capacities.clear()
+        self.shapes.clear()
+
+    def declare(self, variable: Variable) -> tuple[Term, Handle]:
+        """Name ``variable`` here. The name lasts as long as the handle."""
+        with self._naming:
+            free = self._free.setdefault((variable.site, variable.op), [])
+            number = heapq.heappop(free) if free else len(self.variables)
+            name = f"u{number}"
+            if name in self.variables:
+                del self._names[self.variables[name]]
+                self._computed.pop(name, None)
+                self.forget(name)
+            self.variables[name], self._names[variable] = variable, name
+        handle = variable.handle() if variable.handle else None
+        if handle is None:
+            handle = Handle()
+            variable.handle = weakref.ref(handle)
+        # Scopes that have gone leave their entries behind; a tensor may outlive thousands.
+        handle.names[8:] = [(free, number)]
+        for fact in between(symbol(name), variable.bounds):
+            self.learn(fact)
+        return symbol(name), handle
+
+    def handles(self, symbols: Iterable[str]) -> list[Handle]:
+        return [self.variables[name].handle() for name in symbols]  # type: ignore[misc]
+
+    def _adopt(self, symbols: frozenset[str], origin: Scope) -> Renaming:
+        """Names here for another scope's symbols. Facts among those named here come along."""
+        arrived = [name for name in sorted(symbols) if origin.variables[name] not in self._names]
+        for name in arrived:
+            self.declare(origin.variables[name])
+        for fact in origin.near(frozenset(arrived)) if arrived else ():
+            if all(origin.variables[name] in self._names for name in fact.symbols):
+                self.learn(terms.substitute(fact, self._renaming(fact.symbols, origin)))
+        return self._renaming(symbols, origin)
+
+    def _renaming(self, symbols: frozenset[str], origin: Scope) -> Renaming:
+        return tuple((n, symbol(self._names[origin.variables[n]])) for n in sorted(symbols))
+
+    def term_from(self, origin: Scope | None, value: Argument) -> Argument:
+        if origin is self or origin is None or type(value) is not Term:
+            return value
+        return terms.substitute(value, self._adopt(value.symbols, origin))
+
+    def layout_from(self, origin: Scope | None, layout: Layout) -> Layout:
+        if origin is self or origin is None:
+            return layout
+        return _renamed(layout, self._adopt(layout.symbols, origin))
+
+    def restate_bounds(self, symbols: Iterable[str]) -> None:
+        """Bring the bounds that reports show into line with the facts."""
+        for name in symbols:
+            self.variables[name].bounds = self.bounds(symbol(name))
+
+    def describe(self, symbols: Iterable[str]) -> str:
+        return "\n".join(self.variables[name].describe(name) for name in sorted(symbols)[:8])
+
+    def used_by(self, value: Term) -> list[Variable]:
+        return [self.variables[name] for name in value.symbols]
+
+    def on_host(self, value: object) -> Any:
+        """The value of a term whose variables are all known."""
+        return evaluate(value, lambda name: self.variables[name].known)
+
+    def is_exact(self, value: object) -> bool:
+        return type(value) is not Term or all(v.exact for v in self.used_by(value))
+
+    def most(self, size: Term) -> Any:
+        """The most that ``size`` can be within its variables' capacities."""
+        if self.is_exact(size):
+            return self.on_host(size)
+        planned = ((name, self.variables[name].capacity) for name in size.symbols)
+        limits = (fact for name, most in planned if most for fact in between(symbol(name), most))
+        return prover.upper_bound(size, self.near(size.symbols) | (set(limits) - {True}))
+
+    def computed(self, value: Term) -> dict[Hashable, torch.Tensor]:
+        """A cache for tensors derived from ``value``.
+
+        It belongs to the symbol that was named last, so reusing any name starts a new one.
+        """
+        if len(value.symbols) == 1:
+            (newest,) = value.symbols
+        else:
+            newest = max(value.symbols, key=lambda name: self.variables[name].serial)
+        return self._computed.setdefault(newest, {})
+
+    def drop_computed(self) -> None:
+        """On a lazy device, each tensor left alive would be an output of the step's graph."""
+        self._computed.clear()
+
+    def on_device(self, value: Term, where: torch.device) -> torch.Tensor:
+        cache = self.computed(value)
+        found = cache.get((value, where))
+        if found is None:
+            found = cache[value, where] = lowering.lower(
+                value, lambda name: backend.move(self.variables[name].value, where)
+            )
+        return found

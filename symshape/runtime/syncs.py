@@ -1,0 +1,66 @@
+"""Reads of the device by the host. Each is recorded, and refused under ``strict``."""
+
+from __future__ import annotations
+
+from torch import Tensor
+
+from symshape._compat.core import Argument
+from symshape.errors import SyncError
+from symshape.runtime import remedies
+from symshape.runtime.checks import read_checks
+from symshape.runtime.context import current_site, here, refusal
+from symshape.runtime.effects import effect
+from symshape.runtime.records import SyncRecord
+from symshape.runtime.sizes import Scalar, fetch, is_free_to_read
+from symshape.runtime.source import called_for_bookkeeping
+from symshape.symbolic.terms import Condition, Term
+
+
+@effect
+def sync(cause: str, symbols: frozenset[str] = frozenset()) -> None:
+    """Record that the host is about to read ``symbols``, or else data, and make that safe."""
+    context = here()
+    if not context.in_block:
+        return
+    site = current_site()
+    needs = f"the value of {', '.join(sorted(symbols))}" if symbols else "a tensor's data"
+    cause, remedy = remedies.advise(cause, site)
+    context.recorder.sync(SyncRecord(site, cause, needs, remedy))
+    if context.options.strict:
+        told = f"needs {needs} on the host, for {cause}.\n{context.scope.describe(symbols)}"
+        raise refusal(f"{told.strip()}\n{remedy}", SyncError)
+    read_checks()
+
+
+def read(value: Scalar, cause: str) -> Argument:
+    """The value of a term. That is a sync, unless it is proved or came from the host."""
+    if type(value) is not Term:
+        return value
+    scope = here().scope
+    if not all(variable.from_host for variable in scope.used_by(value)):
+        low, high = scope.bounds(value)
+        if low == high:
+            return low
+        sync(cause, value.symbols)
+    return peek(value)
+
+
+def peek(value: Scalar | None) -> Argument:
+    """The value of a term, as part of a sync that is already recorded."""
+    scope = here().scope
+    if type(value) is Term:
+        for variable in scope.used_by(value):
+            fetch(variable)
+            variable.read = True
+    return scope.on_host(value)
+
+
+def decide(condition: Condition, cause: str) -> bool:
+    """The truth of ``condition``: proved if it can be, and else read."""
+    answer = here().scope.prove(condition)
+    return bool(read(condition, cause)) if answer is None else answer
+
+
+def is_bookkeeping(tensor: Tensor) -> bool:
+    """Whether reading it is torch's own business on the host, as with a step counter."""
+    return type(tensor) is Tensor and is_free_to_read(tensor) and called_for_bookkeeping()

@@ -1,0 +1,100 @@
+"""What a block hands to the user."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+from symshape.runtime.records import CheckRecord, Step, SymbolRecord, SyncRecord, Variable
+from symshape.runtime.source import Site
+
+if TYPE_CHECKING:
+    import networkx as nx
+
+
+class Trace:
+    """The symbols, syncs and checks of a ``track`` block, grouped by source line."""
+
+    def __init__(self) -> None:
+        self._step = Step()
+        self._ended = False
+        self._symbols: dict[tuple[Site, str], tuple[str, Variable, int]] = {}
+        self._syncs: dict[tuple[Site, str], SyncRecord] = {}
+        self._checks: dict[Site, CheckRecord] = {}
+
+    @property
+    def symbols(self) -> Sequence[SymbolRecord]:
+        return [
+            SymbolRecord(name, made.bounds, made.op, made.meaning, made.site, count)
+            for name, made, count in self._symbols.values()
+        ]
+
+    @property
+    def syncs(self) -> Sequence[SyncRecord]:
+        return list(self._syncs.values())
+
+    @property
+    def checks(self) -> Sequence[CheckRecord]:
+        return list(self._checks.values())
+
+    @property
+    def graph(self) -> nx.DiGraph:
+        """The latest step's graph, built now."""
+        from symshape.runtime import graph  # networkx is slow to import
+
+        return graph.build(self._step)
+
+    def __repr__(self) -> str:
+        symbols, syncs = (sum(r.count for r in rs) for rs in (self.symbols, self.syncs))
+        return f"Trace(symbols={symbols}, syncs={syncs})"
+
+
+class Recorder:
+    """Writes to the traces of all the blocks that are open, and to nothing else."""
+
+    def __init__(self) -> None:
+        self.traces: list[Trace] = []
+
+    def close(self) -> None:
+        """Stop writing to the innermost block's trace."""
+        self.traces.pop()._ended = True
+
+    def step(self, step: Step) -> None:
+        for trace in self.traces:
+            trace._step = step
+
+    def symbol(self, name: str, variable: Variable) -> None:
+        key = variable.site, variable.op
+        for trace in self.traces:
+            count = trace._symbols[key][2] if key in trace._symbols else 0
+            trace._symbols[key] = name, variable, count + 1
+
+    def sync(self, record: SyncRecord) -> None:
+        key = record.site, record.cause
+        for trace in self.traces:
+            count = trace._syncs[key].count if key in trace._syncs else 0
+            trace._syncs[key] = dataclasses.replace(record, count=count + 1)
+
+    def check(self, site: Site, message: str) -> None:
+        for trace in self.traces:
+            count = trace._checks[site].count if site in trace._checks else 0
+            trace._checks[site] = CheckRecord(site, message, count + 1)
+
+    def checks_were_read(self) -> None:
+        for trace in self.traces:
+            for site, check in trace._checks.items():
+                trace._checks[site] = dataclasses.replace(check, pending=False)
+
+
+def latest_step(trace: Trace) -> Step:
+    return trace._step
+
+
+def latest_variables(trace: Trace) -> list[tuple[str, Variable, int]]:
+    """For each of ``trace.symbols``: its name, its variable and its count."""
+    return list(trace._symbols.values())
+
+
+def has_ended(trace: Trace) -> bool:
+    return trace._ended

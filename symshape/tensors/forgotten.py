@@ -1,0 +1,45 @@
+"""Views that were made outside a block on a device with no strides, which forgets their layout."""
+
+from __future__ import annotations
+
+import weakref
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from symshape._compat import core
+from symshape._compat.backend import unobserved
+from symshape.layouts.layout import Layout
+
+
+class Replayed(NamedTuple):
+    layout: Layout
+    is_conj: bool
+    is_neg: bool
+
+
+# By the view's id: the result, the version that it holds for, and what removes the entry.
+_replays: dict[int, tuple[Replayed | None, int, weakref.ref[Tensor]]] = {}
+
+
+def replayed_view(view: Tensor, base: Tensor) -> Replayed | None:
+    """What a plain view would be in eager, found by making it again from a base with strides."""
+    key, version = id(view), core.version(view)
+    if key not in _replays or _replays[key][1] != version:
+        forget = weakref.ref(view, lambda _: _replays.pop(key, None))
+        _replays[key] = _replay(view, base), version, forget
+    return _replays[key][0]
+
+
+def _replay(view: Tensor, base: Tensor) -> Replayed | None:
+    with unobserved(), torch.inference_mode(False):
+        blank = torch.empty(base.shape, dtype=base.dtype, device="meta")
+        try:
+            twin = core.replay_view(view, blank)
+        except RuntimeError:  # torch's alone: XLA made a view of a reshape that eager would copy
+            return None
+        if twin is None or twin.shape != view.shape:
+            return None
+        layout = Layout(tuple(twin.shape), twin.stride(), twin.storage_offset())
+        return Replayed(layout, twin.is_conj(), twin.is_neg())

@@ -1,0 +1,241 @@
+"""``capture`` against eager."""
+
+import copy
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import symshape
+from tests.cases.workloads import WORKLOADS
+from tests.support import xla_counts
+
+PADDINGS = pytest.mark.parametrize("padding", ["auto", "bucket"])
+
+
+def rows_with(count, device="cpu"):
+    """64 rows, of which ``count`` start with a positive number."""
+    x = torch.randn(64, 4)
+    x[:, 0] = x[:, 0].abs() * torch.where(torch.randperm(64) < count, 1, -1)
+    return x.to(device)
+
+
+def close(actual, wanted):
+    torch.testing.assert_close(actual.detach().cpu(), wanted.detach(), rtol=1e-3, atol=1e-4)
+
+
+class Head(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.linear, self.norm = torch.nn.Linear(4, 3), torch.nn.BatchNorm1d(3)
+        self.register_buffer("calls", torch.zeros(()))
+
+    def forward(self, x):
+        self.calls += 1
+        return self.norm(self.linear(x[x[:, 0] > 0])).sin().mean()
+
+
+def assert_same_state(model, reference):
+    for got, wanted in zip(model.state_dict().values(), reference.state_dict().values()):
+        close(got, wanted)
+    for got, wanted in zip(model.parameters(), reference.parameters()):
+        close(got.grad, wanted.grad)
+
+
+@PADDINGS
+@pytest.mark.parametrize("inside", [True, False])
+def test_gradients_and_buffers_follow_eager_through_overflows(device, padding, inside):
+    reference = Head()
+    model = copy.deepcopy(reference).to(device)
+
+    def step(x):
+        loss = model(x)
+        if inside:
+            loss.backward()
+        return loss
+
+    captured = symshape.capture(step, padding=padding)
+    for count in (3, 5, 40, 2):
+        x = rows_with(count)
+        loss, wanted = captured(x.to(device)), reference(x)
+        if not inside:
+            loss.backward()
+        wanted.backward()
+        close(loss, wanted)
+        assert_same_state(model, reference)
+        with torch.no_grad():
+            model.linear.weight.mul_(0.9)
+            reference.linear.weight.mul_(0.9)
+
+
+def test_an_optimizer_inside_and_a_change_of_mode(device):
+    reference = Head()
+    model = copy.deepcopy(reference).to(device)
+
+    traced = []
+
+    def stepper(module):
+        optimizer = torch.optim.SGD(module.parameters(), lr=0.1, momentum=0.5)
+
+        def step(x):
+            traced.append(module)
+            optimizer.zero_grad()
+            module(x).backward()
+            optimizer.step()
+
+        return step
+
+    captured, eager = symshape.capture(stepper(model), padding="bucket"), stepper(reference)
+    traces = []
+    for number, count in enumerate((4, 4, 4, 50, 9, 9, 9, 9)):
+        model.train(number < 6), reference.train(number < 6)
+        x = rows_with(count)
+        traced.clear()
+        captured(x.to(device)), eager(x)
+        traces.append(traced.count(model))
+        assert_same_state(model, reference)
+    # The first call, the optimizer's new state, an overflow and the change of mode.
+    assert traces == [1, 1, 0, 1, 0, 0, 1, 0]
+
+
+def test_traces_once_for_each_signature(device):
+    traces = []
+
+    @symshape.capture
+    def total(x, scale):
+        traces.append(scale)
+        return x[x[:, 0] > 0].sum() * scale
+
+    for count, scale in ((3, 2), (60, 2), (0, 2), (5, 3)):
+        x = rows_with(count)
+        close(total(x.to(device), scale), x[x[:, 0] > 0].sum() * scale)
+    assert traces == [2, 3]
+
+
+@PADDINGS
+def test_dynamic_results_keep_their_layout_and_gradient(device, padding):
+    def tail(x):
+        rows = x[x[:, 0] > 0] * 2
+        return {"tail": rows[1:].t(), "count": rows.shape[0]}
+
+    captured = symshape.capture(tail, padding=padding)
+    for count in (5, 1, 33):
+        x = rows_with(count).requires_grad_()
+        given = x.detach().to(device).requires_grad_()
+        got, wanted = captured(given), tail(x)
+        assert int(got["count"]) == count
+        assert symshape.materialize(got["tail"].storage_offset()) == wanted["tail"].storage_offset()
+        close(got["tail"], wanted["tail"])
+        got["tail"].square().sum().backward(), wanted["tail"].square().sum().backward()
+        close(given.grad, x.grad)
+
+
+def test_a_host_read_is_refused(device):
+    with pytest.raises(symshape.SyncError, match=r"test_capture\.py:\d+"):
+        symshape.capture(lambda x: len(x[x > 0]))(torch.ones(3).to(device))
+
+
+def test_a_failed_check_commits_nothing(device):
+    @symshape.capture
+    def peak(x, calls):
+        calls += 1
+        return x[x[:, 0] > 0].max()
+
+    calls = torch.zeros(2).to(device)
+    peak(rows_with(3, device), calls)
+    with pytest.raises(symshape.CheckError):
+        peak(rows_with(0, device), calls)
+    assert calls.tolist() == [1, 1]
+
+
+def test_random_numbers_are_fresh_and_a_discarded_run_uses_none(device):
+    def noisy(x):
+        return torch.rand(4, device=x.device) + 0 * x[x[:, 0] > 0].sum()
+
+    def draws(counts):
+        captured = symshape.capture(noisy, padding="bucket")
+        captured(rows_with(counts[0], device))
+        inputs = [rows_with(count, device) for count in counts]
+        torch.manual_seed(1)
+        if device == "xla":
+            import torch_xla
+
+            torch_xla.manual_seed(1)
+        return [captured(x).tolist() for x in inputs]
+
+    steady, overflowing = draws([60, 60, 60]), draws([2, 60, 60])
+    assert steady == overflowing
+    assert steady[0] != steady[1]
+
+
+def test_host_inputs_and_views_as_arguments(device):
+    captured = symshape.capture(lambda x, k: (x[x[:, 0] > 0] * k + k.to(x.device)).sum())
+    data = torch.randn(3, 8, 4)
+    moved = data.to(device)
+    for at in range(3):
+        k = torch.tensor(float(at))
+        close(captured(moved[at], k), (data[at][data[at][:, 0] > 0] * k + k).sum())
+
+
+def test_inside_a_block(device):
+    captured, x = symshape.capture(lambda x: x[x[:, 0] > 0]), rows_with(7)
+    with symshape.track(strict=True):
+        mean = captured(x.to(device)).mean()
+    close(mean, x[x[:, 0] > 0].mean())
+
+
+def test_torch_compile_gets_the_whole_graph():
+    graphs = []
+
+    def backend(module, inputs):
+        graphs.append(module)
+        return module.forward
+
+    weight = torch.randn(4, 4)
+
+    def score(x):
+        return F.gelu(x[x[:, 0] > 0] @ weight).mean()
+
+    compiled = torch.compile(symshape.capture(score), backend=backend)
+    for count in (3, 40):
+        x = rows_with(count)
+        close(compiled(x), score(x))
+    assert sum("gelu" in graph.code and "cumsum" in graph.code for graph in graphs) == 1
+
+
+@pytest.mark.parametrize("name", ["masked_lm", "moe_sorted", "gnn_edge_filter", "pseudo_label"])
+def test_workloads(device, name):
+    workload = next(w for w in WORKLOADS if w.name == name)
+
+    def step(*inputs):
+        loss = workload.fn(*inputs)[0]
+        return loss, torch.autograd.grad(loss, [inputs[at] for at in workload.grad])
+
+    def inputs_on(where, seed):
+        inputs = workload.make_inputs(seed)
+        return [x.to(where).requires_grad_(at in workload.grad) for at, x in enumerate(inputs)]
+
+    captured = symshape.capture(step, scalars=True)
+    for seed in range(2):
+        (loss, grads), (wanted, wanted_grads) = (
+            captured(*inputs_on(device, seed)),
+            step(*inputs_on("cpu", seed)),
+        )
+        for got, expected in zip((loss, *grads), (wanted, *wanted_grads)):
+            close(got, expected)
+
+
+@pytest.mark.xla
+@PADDINGS
+def test_a_warm_call_compiles_nothing_and_executes_once(padding):
+    weight = torch.randn(4, 4).to("xla").requires_grad_()
+    captured = symshape.capture(
+        lambda x: torch.autograd.grad((x[x[:, 0] > 0] @ weight).mean(), weight), padding=padding
+    )
+    with xla_counts() as first:
+        captured(rows_with(20, "xla"))
+    assert first.executions == (2 if padding == "bucket" else 1)  # the trace itself never runs
+    x = rows_with(25, "xla")
+    with xla_counts() as counts:
+        captured(x)
+    assert (counts.compiles, counts.executions) == (0, 1)
