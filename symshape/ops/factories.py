@@ -9,6 +9,7 @@ from symshape._compat import backend
 from symshape._compat.core import Argument, Func, OpOverload, Result
 from symshape._compat.names import aten
 from symshape._compat.trees import leaves
+from symshape.dispatch.modes import watched
 from symshape.dispatch.overloads import named_arguments
 from symshape.dispatch.registry import (
     annotation,
@@ -106,6 +107,30 @@ def arange(
     return Padded(
         values.to(dtype or (torch.int64 if whole else torch.get_default_dtype())), (size,)
     )
+
+
+@function("torch.linspace")
+def linspace(func: Func, *args: Argument, **options: Argument) -> Result:
+    """Its schema takes ``steps`` as a plain integer, so no rule would ever see a symbol."""
+    given = dict(zip(("start", "end", "steps"), args, strict=False)) | options
+    start, end, steps = (given.pop(name, None) for name in ("start", "end", "steps"))
+    dtype = given.pop("dtype", None) or torch.get_default_dtype()
+    real = all(type(limit) in (int, float) for limit in (start, end))
+    suits = real and dtype in (torch.float32, torch.float64) and given.keys() <= {"device"}
+    if not (suits and isinstance(steps, torch.SymInt)):
+        return NotImplemented
+    return watched(_spaced, start, end, steps, dtype, given.get("device"))
+
+
+def _spaced(
+    start: float, end: float, steps: torch.SymInt, dtype: torch.dtype, device: torch.device | None
+) -> Tensor:
+    """Each half counts from its own end, as in eager, so that both ends are exact."""
+    before = torch.arange(steps, device=device)
+    after = before.flip(0)
+    step = (end - start) / (before + after).clamp(min=1).to(dtype)
+    first_half = (before < after) | (before == 0)
+    return torch.where(first_half, start + step * before, end - step * after)
 
 
 decompose_as_torch_does(aten.eye)
