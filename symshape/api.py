@@ -21,8 +21,9 @@ from symshape.ops._kit.true_size import plain_copy
 from symshape.ops.inputs import dynamic
 from symshape.runtime import checks
 from symshape.runtime.context import here
+from symshape.runtime.numbers import SYMBOLIC
 from symshape.runtime.sizes import bounds_of, to_term
-from symshape.runtime.symint import SYMBOLIC, is_ours
+from symshape.runtime.symint import is_ours
 from symshape.runtime.trace import Trace
 from symshape.symbolic.intervals import Interval
 from symshape.symbolic.terms import to_sympy

@@ -23,6 +23,10 @@ _TRACK_OPTIONS: dict[str, dict[str, Any]] = {
         "choices": ("auto", "exact", "bound", "bucket"),
         "help": "how long buffers are along a dynamic dimension (default: auto)",
     },
+    "checks": {
+        "choices": ("deferred", "immediate"),
+        "help": "when a check that is left to the device is read (default: deferred)",
+    },
     "scalars": {
         "action": "store_true",
         "help": "make .item() and .tolist() of integer tensors give SymInts",

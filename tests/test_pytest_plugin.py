@@ -130,3 +130,27 @@ def test_assert_matches_eager(run):
     """)
     result.assert_outcomes(passed=1, failed=1)
     result.stdout.fnmatch_lines(["E*result 0: Tensor-likes are not close*"])
+
+
+def test_immediate_checks_suit_pytest_raises(run):
+    run("""
+        @pytest.mark.symshape(padding="bound", checks="immediate")
+        def test_one_line():
+            with pytest.raises(RuntimeError):
+                x[x > 9].max()
+    """).assert_outcomes(passed=1)
+
+
+def test_the_report_follows_pytest_fail_and_unittest_failures(run):
+    result = run("""
+        import unittest
+        @pytest.mark.symshape
+        def test_fail():
+            pytest.fail(str(len(x[x > 2])))
+        @pytest.mark.symshape
+        class Case(unittest.TestCase):
+            def test_equal(self):
+                self.assertEqual(len(x[x > 2]), 0)
+    """)
+    result.assert_outcomes(failed=2)
+    assert result.stdout.str().count("len() needs the value of u0") == 2

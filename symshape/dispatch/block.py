@@ -23,6 +23,7 @@ def track(
     scalars: bool = False,
     strict: bool = False,
     max_buffer_bytes: float = MAX_BUFFER_BYTES,
+    checks: str = "deferred",
 ) -> contextlib._GeneratorContextManager[Trace]:
     """Track layouts symbolically, as a context manager that yields a ``Trace`` or as a decorator.
 
@@ -33,8 +34,9 @@ def track(
         scalars: Make ``.item()`` and ``.tolist()`` of integer tensors give ``SymInt``s.
         strict: Raise ``SyncError`` at a sync. Blocks inside this one are strict too.
         max_buffer_bytes: Refuse a padded buffer that is larger.
+        checks: ``"immediate"`` reads each undecided check at its own line, not with the others.
     """
-    return block(Options(padding, scalars, strict, max_buffer_bytes))
+    return block(Options(padding, scalars, strict, max_buffer_bytes, checks))
 
 
 @contextlib.contextmanager

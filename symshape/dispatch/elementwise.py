@@ -12,10 +12,13 @@ from symshape._compat.trees import map_values
 from symshape.dispatch import probe
 from symshape.dispatch.call import Call
 from symshape.dispatch.results import allocate, finish
-from symshape.layouts.layout import dense
+from symshape.layouts.layout import Sizes, dense, is_empty
 from symshape.runtime.capacity import reserve
+from symshape.runtime.checks import require
+from symshape.runtime.numbers import SYMBOLIC
 from symshape.runtime.sizes import on_device, to_term
-from symshape.runtime.symint import SYMBOLIC
+from symshape.runtime.symbols import simplify
+from symshape.symbolic import terms
 from symshape.tensors.padded.broadcast import broadcast_sizes, stretched
 from symshape.tensors.padded.value import Padded
 from symshape.tensors.tensor import unwrap
@@ -46,7 +49,7 @@ def run(call: Call) -> Result:
     ):
         data[-1] = operands[-1].filled(1)
     args, kwargs = call.with_tensors(data)
-    result = _with_numbers(call, args, kwargs, data) if call.numbers else op(*args, **kwargs)
+    result = _with_numbers(call, args, kwargs, data, sizes) if call.numbers else op(*args, **kwargs)
     if type(result) is not Tensor or id(result) in map(id, data):
         if result is NotImplemented:
             return result
@@ -55,7 +58,9 @@ def run(call: Call) -> Result:
     return allocate(call, result, dense(sizes, laid_out[0].order if laid_out else None))
 
 
-def _with_numbers(call: Call, args: Args, kwargs: Kwargs, data: list[Tensor]) -> Result:
+def _with_numbers(
+    call: Call, args: Args, kwargs: Kwargs, data: list[Tensor], sizes: Sizes
+) -> Result:
     """Run the overload that takes tensors where this one was given symbolic numbers."""
     op, expected = call.info.op, probe.results(call, dtypes=True)
     if expected is None:
@@ -67,6 +72,9 @@ def _with_numbers(call: Call, args: Args, kwargs: Kwargs, data: list[Tensor]) ->
         if not isinstance(value, SYMBOLIC):
             return value
         term = to_term(value)
+        if value is call.args[-1] and call.info.name in _DIVIDING and not dtype.is_floating_point:
+            require(terms.any_of(terms.ne(term, 0), is_empty(sizes)), "ZeroDivisionError")
+            term = simplify(terms.where(terms.eq(term, 0), 1, term))
         number = on_device(term, where)
         if isinstance(number, Tensor) and (dtype.is_floating_point or term.kind is float):
             wide = dtype == torch.float64 or any(x.dtype == torch.float64 for x in data)

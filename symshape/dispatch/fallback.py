@@ -19,8 +19,8 @@ from symshape.dispatch.results import allocate
 from symshape.layouts.layout import Sizes, dense, dense_order, mapped
 from symshape.runtime.capacity import capacities_of
 from symshape.runtime.context import refusal
+from symshape.runtime.numbers import SYMBOLIC
 from symshape.runtime.sizes import to_term
-from symshape.runtime.symint import SYMBOLIC
 from symshape.runtime.syncs import peek, sync
 from symshape.symbolic import terms
 from symshape.symbolic.terms import Term

@@ -15,12 +15,14 @@ from symshape._compat.names import Unavailable
 from symshape.dispatch import native
 from symshape.dispatch.mutation import Rebind
 from symshape.dispatch.overloads import info_of
+from symshape.dispatch.plain_numbers import read_numbers
 from symshape.dispatch.queries import QUERIES
 from symshape.dispatch.registry import FUNCTIONS
 from symshape.dispatch.routes import dispatch
 from symshape.runtime.context import Context, active, here, local, refusal
+from symshape.runtime.numbers import SymNumber
 from symshape.runtime.scope import Scope
-from symshape.runtime.symint import SymNumber, is_ours
+from symshape.runtime.symint import is_ours
 from symshape.tensors.tensor import GradTracked, Reentrant, Tracked, become
 
 _QUERIES = {id(op): query for op, query in QUERIES.items()}  # an op's own hash runs in Python
@@ -88,6 +90,10 @@ class FunctionMode(TorchFunctionMode):
                 return result
         except Rebind as rebind:
             return self._rebind(rebind)
+        except (TypeError, RuntimeError) as error:
+            if (plainer := read_numbers(error, args, kwargs)) is None:
+                raise
+            return self.__torch_function__(func, types, *plainer)
         finally:
             local.context = outer
 

@@ -6,10 +6,12 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 import torch
+from torch import Tensor
 
 from symshape._compat import core
 from symshape._compat.core import Args, Argument, Kwargs, OpOverload
 from symshape._compat.names import Missing
+from symshape._compat.trees import tensors_in
 
 
 @dataclass(eq=False)
@@ -18,11 +20,14 @@ class OpInfo:
     name: str
     written: tuple[tuple[int, str], ...]  # position and name of each argument that it writes to
     outs: tuple[str, ...]  # those of them that are `out=` arguments
+    keeps_statistics: bool  # it writes running statistics, which its schema does not say
     is_pointwise: bool
     is_composite: bool
     depends_on_data: bool  # for its output's size, or for a Python value
     functional: OpInfo | None  # its twin that writes to nothing
 
+
+_BATCH_NORMS = {f"aten::{kind}_batch_norm" for kind in ("native", "cudnn", "miopen")}
 
 _infos: dict[int, OpInfo] = {}  # by id, because an op's own hash runs in Python
 
@@ -41,6 +46,7 @@ def _inspect(op: OpOverload) -> OpInfo:
         core.schema(op).name,
         written,
         tuple(arg.name for arg in arguments if arg.is_out),
+        core.schema(op).name in _BATCH_NORMS,
         torch.Tag.pointwise in tags,
         core.is_composite(op),
         bool(tags & {torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output}),
@@ -81,3 +87,9 @@ def overloads(*ops: Argument) -> Iterator[OpOverload]:
 
 def named_arguments(op: OpOverload, args: Args) -> Kwargs:
     return dict(zip((argument.name for argument in core.schema(op).arguments), args))
+
+
+def written_by(info: OpInfo, args: Args, kwargs: Kwargs) -> list[Tensor]:
+    """All that a call writes to, whether its schema says so or not."""
+    declared = [args[at] if at < len(args) else kwargs.get(name) for at, name in info.written]
+    return tensors_in([declared, args[3:5] if info.keeps_statistics and args[5] else ()])

@@ -20,8 +20,8 @@ from symshape._compat.core import Args, Argument, OpOverload
 from symshape._compat.trees import leaves, map_values, tensors_in
 from symshape.dispatch.call import Call
 from symshape.layouts.layout import Layout, Sizes, dense, dense_order, mapped
+from symshape.runtime.numbers import SYMBOLIC
 from symshape.runtime.sizes import facts, to_term
-from symshape.runtime.symint import SYMBOLIC
 from symshape.symbolic import prover, terms
 from symshape.symbolic.evaluate import evaluate
 from symshape.symbolic.prover import Facts
@@ -231,7 +231,7 @@ def _sizes(
     entries = [n for operand in leaves(signature, _Operand) for n in operand.layout.sizes]
     entries += [number.value for number in leaves(signature, _Value)]
     dynamic = list(dict.fromkeys(entry for entry in entries if type(entry) is Term))
-    first = {n: next(m for m in dynamic if prover.holds(eq(n, m), near)) for n in dynamic}
+    first = {n: next(m for m in dynamic if m is n or prover.holds(eq(n, m), near)) for n in dynamic}
     runs = []
     for start, step in ((120, 24), (168, 48)):
         values = {n: start + step * dynamic.index(first[n]) for n in dynamic}

@@ -12,7 +12,7 @@ from symshape._compat import core
 from symshape._compat.core import Args, Func, Kwargs, Result
 from symshape._compat.names import Unavailable
 from symshape._compat.trees import tensors_in
-from symshape.dispatch import elementwise, fallback, mutation, overlap, rules
+from symshape.dispatch import elementwise, fallback, mutation, overlap, rollback, rules
 from symshape.dispatch.call import Call
 from symshape.dispatch.overloads import OpInfo
 from symshape.dispatch.registry import ENTRIES, Route, Test, unconditionally
@@ -111,6 +111,10 @@ def _route(call: Call) -> Result:
     raise AssertionError("the fallback never declines")
 
 
+# With one of these, autograd makes a leaf's `.grad`.
+_ACCUMULATING = {"aten::detach", "aten::clone", "aten::new_empty_strided"}
+
+
 def dispatch(info: OpInfo, args: Args, kwargs: Kwargs) -> Result:
     call = Call(info, args, kwargs)
     values = _annotations(call)
@@ -120,7 +124,10 @@ def dispatch(info: OpInfo, args: Args, kwargs: Kwargs) -> Result:
             given = dict(zip(map(id, call.tensors), tensors_in([args, kwargs])))
             result = given.get(id(result), result)
     else:
-        result = _route(call)
+        if info.name in _ACCUMULATING:
+            rollback.note_gradient()
+        writes = info.keeps_statistics and rollback.is_needed()
+        result = rollback.guarded(call, _route) if writes else _route(call)
         call.tracks_grad |= call.needs_rule
     if values is not None:
         _describe(call, result, values)
@@ -136,7 +143,7 @@ def _write(call: Call) -> Result:
     if any(target.requires_grad and target.is_leaf for target in targets):
         read_checks()  # a hand-written optimizer
     try:
-        result = _route(call)
+        result = rollback.guarded(call, _route) if rollback.is_needed() else _route(call)
     finally:
         for target in targets:
             known.forget(target)

@@ -9,11 +9,12 @@ from torch import Tensor
 
 from symshape._compat.core import Argument, OpOverload, Result
 from symshape._compat.names import aten
+from symshape._compat.trees import leaves
 from symshape.dispatch.registry import rule
 from symshape.layouts.layout import Sizes
 from symshape.runtime.capacity import reserve
 from symshape.runtime.checks import require
-from symshape.symbolic.terms import Dim
+from symshape.symbolic.terms import Dim, Term
 from symshape.tensors.padded.broadcast import agree
 from symshape.tensors.padded.value import Padded, fit
 
@@ -99,7 +100,7 @@ def convolution_backward(
     *options: Argument,
 ) -> Result:
     geometry, given = _Geometry(*options[:-1]), (x.sizes, weight.sizes, grad.sizes[1:2])
-    found = _operands(x, weight, geometry)
+    found = None if leaves(options, Term) else _operands(x, weight, geometry)
     if found is None:
         return NotImplemented
     x, weight, sizes = found

@@ -21,8 +21,8 @@ from symshape.ops._kit.numbers import tensor_of
 from symshape.ops._kit.ranges import hull, is_whole, range_of_value
 from symshape.runtime.capacity import reserve
 from symshape.runtime.checks import require
+from symshape.runtime.numbers import SYMBOLIC
 from symshape.runtime.sizes import on_device
-from symshape.runtime.symint import SYMBOLIC
 from symshape.symbolic import terms
 from symshape.symbolic.terms import Dim, Term
 from symshape.tensors.known import Values

@@ -17,7 +17,7 @@ from symshape.ops._kit.broadcasting import common_sizes, stretch
 from symshape.ops._kit.composite import composite, is_dynamic_with_gradient
 from symshape.ops._kit.ranges import hull, is_whole, range_of_value
 from symshape.ops._kit.reducing import logaddexp
-from symshape.runtime.symint import SYMBOLIC
+from symshape.runtime.numbers import SYMBOLIC
 from symshape.symbolic.intervals import Interval, combine
 from symshape.tensors.known import Values
 from symshape.tensors.padded.broadcast import broadcast_sizes, expanded

@@ -16,8 +16,9 @@ from symshape.layouts.layout import dense
 from symshape.ops._kit.numbers import number
 from symshape.runtime import judge
 from symshape.runtime.context import untracked
+from symshape.runtime.numbers import SYMBOLIC
 from symshape.runtime.sizes import Size, to_terms
-from symshape.runtime.symint import SYMBOLIC, to_symints
+from symshape.runtime.symint import to_symints
 from symshape.symbolic.terms import product
 from symshape.tensors import may_alias
 from symshape.tensors.tensor import Tracked, contiguity, is_dynamic, is_forgotten_view, layout_of

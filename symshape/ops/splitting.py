@@ -75,7 +75,7 @@ def tensor_split(
     if isinstance(cuts, Tensor) and cuts.dim() == 1 and not is_dynamic(cuts):
         cuts = as_symints(cuts, "tensor_split")
     elif not is_dynamic(input) and (
-        isinstance(cuts, int | Tensor) or all(type(n) is int for n in cuts)
+        isinstance(cuts, int | torch.SymInt | Tensor) or all(type(n) is int for n in cuts)
     ):
         return NotImplemented
     if not isinstance(cuts, Sequence):

@@ -23,8 +23,8 @@ from symshape.layouts.layout import Layout, dense, extent, interned, is_empty
 from symshape.runtime import judge
 from symshape.runtime.capacity import reserve
 from symshape.runtime.checks import require
+from symshape.runtime.numbers import SYMBOLIC
 from symshape.runtime.sizes import Size, to_term, to_terms
-from symshape.runtime.symint import SYMBOLIC
 from symshape.runtime.syncs import decide
 from symshape.symbolic.terms import any_of, eq
 from symshape.tensors.padded import strided

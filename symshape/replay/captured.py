@@ -24,9 +24,9 @@ from symshape.replay.speculation import Capacities
 from symshape.replay.tape import Values
 from symshape.runtime.checks import read_checks
 from symshape.runtime.context import active, local, untracked, using
+from symshape.runtime.numbers import SYMBOLIC
 from symshape.runtime.options import Options
 from symshape.runtime.source import user_site
-from symshape.runtime.symint import SYMBOLIC
 from symshape.tensors.padded.value import fit
 from symshape.tensors.tensor import Tracked, fills_its_memory, memory_key, unwrap
 

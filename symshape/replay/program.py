@@ -89,7 +89,7 @@ class Program:
             self.results = Results(returned, tape)
             pending = here().state[Pending]
             self.guesses = [((v.site, v.op), v.capacity) for v in guessed]
-            self.failures = list(pending.numbers)
+            self.failures = pending.failures
             parts = [v.value for v in guessed] + list(pending.flags.values())
             where = backend.most_static(part.device for part in parts) if parts else None
             self.status = where and tape.ref(torch.cat([p.reshape(1).to(where) for p in parts]))

@@ -13,9 +13,8 @@ from torch import Tensor, fx
 from symshape._compat import backend, core, xla
 from symshape._compat.backend import backend_of
 from symshape._compat.core import Args, Argument, Func, Kwargs, OpOverload, Result, Types
-from symshape._compat.names import aten
 from symshape._compat.trees import leaves, map_values, tensors_in
-from symshape.dispatch.overloads import info_of
+from symshape.dispatch.overloads import info_of, written_by
 
 
 @dataclass(frozen=True)
@@ -108,13 +107,13 @@ class Tape(core.TorchDispatchMode):
             args = map_values(lambda value: self._uploaded(value, where), args)
         ref_args = map_values(self.ref, args)
         ref_kwargs = map_values(self.ref, kwargs)
-        for target in _written(op, args, kwargs):
+        for target in written_by(info_of(op), args, kwargs):
             for found in self.sharing_memory(target):
                 if found not in self.backups:
                     self.backups[found] = self.outside[found].clone()
         result = op(*args, **kwargs)
         on_host = where is None and any(t.is_cpu for t in (*given, *tensors_in(result)))
-        if tensors_in(result) or _written(op, args, kwargs):
+        if tensors_in(result) or written_by(info_of(op), args, kwargs):
             self.entries.append(
                 Entry(op, ref_args, ref_kwargs, map_values(self._defined, result), on_host)
             )
@@ -140,13 +139,6 @@ class Tape(core.TorchDispatchMode):
 
 def _is_lazy(value: object) -> bool:
     return isinstance(value, Tensor) and backend_of(value.device).compiles_per_shape
-
-
-def _written(op: OpOverload, args: Args, kwargs: Kwargs) -> list[Tensor]:
-    if op is aten.native_batch_norm.default and args[5]:  # its schema does not own up
-        return tensors_in(args[3:5])
-    places = info_of(op).written
-    return tensors_in([args[at] if at < len(args) else kwargs.get(name) for at, name in places])
 
 
 class Segment:

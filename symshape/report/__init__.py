@@ -7,7 +7,7 @@ import torch
 from symshape.report.data import Report
 from symshape.report.origins import of_sizes, of_tensor
 from symshape.report.traces import of_trace
-from symshape.runtime.symint import SYMBOLIC
+from symshape.runtime.numbers import SYMBOLIC
 from symshape.runtime.trace import Trace
 
 __all__ = ["Report", "explain"]

@@ -103,7 +103,7 @@ def _value(variable: Variable, ended: bool) -> int | None:
     if not traits.has_values or (traits.compiles_per_shape and active()):
         return None
     with untracked():
-        return int(backend.download(variable.value))
+        return backend.download(variable.value).item()  # type: ignore[return-value]
 
 
 def _largest(step: Step, read: Reader) -> list[Buffer]:

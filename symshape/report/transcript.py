@@ -16,8 +16,8 @@ from symshape._compat.trees import tensors_in
 from symshape.dispatch.queries import QUERIES
 from symshape.report.page import Item
 from symshape.runtime.context import Context
+from symshape.runtime.numbers import SYMBOLIC
 from symshape.runtime.source import Site, user_site
-from symshape.runtime.symint import SYMBOLIC
 from symshape.symbolic.terms import Term
 from symshape.tensors.tensor import Tracked
 

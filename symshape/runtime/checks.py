@@ -14,7 +14,7 @@ from torch import Tensor
 from symshape._compat import backend
 from symshape._compat.backend import backend_of
 from symshape._compat.core import Argument
-from symshape.errors import CheckError
+from symshape.errors import CheckError, check_error_like
 from symshape.runtime.context import current_site, here, untracked
 from symshape.runtime.effects import effect
 from symshape.runtime.sizes import fetch, to_term, was_read
@@ -24,7 +24,9 @@ from symshape.symbolic.terms import Condition, Term
 
 _REMEDY = "Eager fails here too. Change the data, or guard the line with a test of the size."
 _ASSUMED = "Loosen the assumption, or change the data so that it holds."
-_FIRST = 2  # the first check's number, because XLA would compile a 1 into the graph
+# The first check's number. XLA compiles a 1 into the graph, and shares a parameter among equals.
+_FIRST = 1_000_003
+_MOST_UNDOS = 4096
 
 
 class Failure(NamedTuple):
@@ -34,11 +36,12 @@ class Failure(NamedTuple):
     message: str
     details: str = ""
     remedy: str = _REMEDY
+    kind: type[CheckError] = CheckError
 
     def error(self) -> CheckError:
-        site, message, details, remedy = self
+        site, message, details, remedy, kind = self
         lines = (f"{site}: {message}", site.text and f"    {site.text}", details, remedy)
-        return CheckError("\n".join(filter(None, lines)))
+        return kind("\n".join(filter(None, lines)))
 
 
 class Pending:
@@ -46,11 +49,14 @@ class Pending:
 
     def __init__(self) -> None:
         self.flags: dict[torch.device, Tensor] = {}
-        self.numbers: dict[Failure, int] = {}
+        self.failures: list[Failure] = []
+        self.undos: list[tuple[int, Callable[[], None]]] = []  # each after so many checks
+        self._distinct: dict[Failure, Failure] = {}  # so that a long loop repeats no text
         self.facts: dict[Term, None] = {}  # which were learnt on trust
 
     def add(self, passed: Tensor, failure: Failure) -> None:
-        number = self.numbers.setdefault(failure, len(self.numbers) + _FIRST)
+        number = _FIRST + len(self.failures)
+        self.failures.append(self._distinct.setdefault(failure, failure))
         flag = self.flags.get(passed.device)
         if flag is None:
             flag = backend.indices(1, passed.device)
@@ -58,7 +64,16 @@ class Pending:
 
 
 def first_failure(flags: Iterable[int], failures: Sequence[Failure]) -> CheckError | None:
-    return next((failures[flag - _FIRST].error() for flag in flags if flag), None)
+    first = min(filter(None, flags), default=None)
+    return None if first is None else failures[first - _FIRST].error()
+
+
+def undo_on_failure(undo: Callable[[], None]) -> None:
+    """Have ``undo`` called if one of the checks that are now pending fails."""
+    pending = here().state[Pending]
+    pending.undos.append((len(pending.failures), undo))
+    if len(pending.undos) > _MOST_UNDOS:
+        read_checks()
 
 
 def require(
@@ -78,7 +93,8 @@ def require(
         read_checks()  # the proof may rest on one that failed
         raise error(message)
     # A fact about a value that was read would change capacities from step to step.
-    _check_fact(fact, message, learn=not was_read(fact))
+    kind = check_error_like(error) if here().options.checks == "immediate" else CheckError
+    _check_fact(fact, message, learn=not was_read(fact), kind=kind)
 
 
 def require_all(passed: Tensor, message: str) -> None:
@@ -88,20 +104,26 @@ def require_all(passed: Tensor, message: str) -> None:
 
 
 @effect
-def _check_fact(fact: Term, message: str, learn: bool, remedy: str = _REMEDY) -> None:
+def _check_fact(
+    fact: Term,
+    message: str,
+    learn: bool,
+    remedy: str = _REMEDY,
+    kind: type[CheckError] = CheckError,
+) -> None:
     """Check a condition that the prover cannot decide."""
     context, scope = here(), here().scope
     used = scope.used_by(fact)
     where = backend.most_static(variable.value.device for variable in used)
     if not backend_of(where).has_values:
         pass
-    elif not context.in_block or all(variable.known is not None for variable in used):
+    elif _is_immediate() or all(variable.known is not None for variable in used):
         values = {name: fetch(scope.variables[name]) for name in sorted(fact.symbols)}
         if not scope.on_host(fact):
             read_checks()
             told = ", ".join(f"{name} = {value}" for name, value in values.items())
             details = f"It needs {fact}, but {told}.\n{scope.describe(fact.symbols)}"
-            raise Failure(current_site(), message, details, remedy).error()
+            raise Failure(current_site(), message, details, remedy, kind).error()
     else:
         details = f"It needs {fact}.\n{scope.describe(fact.symbols)}"
         context.state[Pending].facts[fact] = None
@@ -117,8 +139,15 @@ def _defer(passed: Tensor, failure: Failure) -> None:
     with untracked():
         context.state[Pending].add(passed, failure)
     context.recorder.check(failure.site, failure.message)
-    if not context.in_block:
+    if _is_immediate():
         read_checks()
+
+
+def _is_immediate() -> bool:
+    context = here()
+    return not context.in_block or (
+        context.options.checks == "immediate" and not context.is_recorded
+    )
 
 
 def read_checks() -> None:
@@ -129,10 +158,14 @@ def read_checks() -> None:
     pending, scope = context.state.pop(Pending), context.scope
     scope.drop_computed()
     with untracked():
-        flags = (int(backend.download(flag)) for flag in pending.flags.values())
-        failure = first_failure(flags, list(pending.numbers))
+        flags = [int(backend.download(flag)) for flag in pending.flags.values()]
     context.recorder.checks_were_read()
-    if failure:
+    if failure := first_failure(flags, pending.failures):
+        passed = min(filter(None, flags)) - _FIRST
+        with untracked():
+            for checks, undo in reversed(pending.undos):
+                if checks > passed:
+                    undo()
         for fact in pending.facts:
             scope.retract(fact)
         scope.restate_bounds(terms.symbols_of(pending.facts) & scope.variables.keys())

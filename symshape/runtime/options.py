@@ -9,6 +9,7 @@ import torch
 from symshape._compat.backend import backend_of
 
 PADDINGS = ("auto", "exact", "bound", "bucket")
+CHECKS = ("deferred", "immediate")
 MAX_BUFFER_BYTES = 8 << 30
 
 
@@ -18,10 +19,13 @@ class Options:
     scalars: bool = False
     strict: bool = False
     max_buffer_bytes: float = MAX_BUFFER_BYTES
+    checks: str = "deferred"
 
     def __post_init__(self) -> None:
         if self.padding not in PADDINGS:
             raise ValueError(f"padding must be one of {PADDINGS}, not {self.padding!r}")
+        if self.checks not in CHECKS:
+            raise ValueError(f"checks must be one of {CHECKS}, not {self.checks!r}")
         for name in ("scalars", "strict"):
             if not isinstance(getattr(self, name), bool):
                 raise TypeError(f"{name} must be True or False, not {getattr(self, name)!r}")

@@ -20,7 +20,7 @@ _serials = itertools.count()
 class Variable:
     """The run-time side of a symbol. Each scope that uses it has its own name for it."""
 
-    value: torch.Tensor  # 0-d int64, on the device
+    value: torch.Tensor  # 0-d, on the device
     op: str
     meaning: str
     site: Site
@@ -31,13 +31,20 @@ class Variable:
     exact: bool = False  # buffers have its true size
     read: bool = False  # a sync has paid for `known`
     from_host: bool = False  # so reading it is no sync
+    is_real: bool = False  # it stands for a long expression in floating point
     handle: weakref.ref[Any] | None = None
     serial: int = field(default_factory=lambda: next(_serials))
 
     def again(self, value: torch.Tensor) -> Variable:
         """The variable that the same op makes in a replay."""
         return Variable(
-            value, self.op, self.meaning, self.site, self.bounds, capacity=self.capacity
+            value,
+            self.op,
+            self.meaning,
+            self.site,
+            self.bounds,
+            capacity=self.capacity,
+            is_real=self.is_real,
         )
 
     def describe(self, name: str) -> str:

@@ -94,7 +94,7 @@ class Scope(Knowledge):
         self.capacities: dict[Term, int] = {}
         self.shapes: dict[Sizes, tuple[int, ...]] = {}
         self._names: dict[Variable, str] = {}
-        self._free: dict[tuple[Site, str], list[int]] = {}
+        self._free: dict[tuple[Site, str, bool], list[int]] = {}
         self._computed: dict[str, dict[Hashable, torch.Tensor]] = {}
         self._naming = threading.RLock()
 
@@ -106,9 +106,9 @@ class Scope(Knowledge):
     def declare(self, variable: Variable) -> tuple[Term, Handle]:
         """Name ``variable`` here. The name lasts as long as the handle."""
         with self._naming:
-            free = self._free.setdefault((variable.site, variable.op), [])
+            free = self._free.setdefault((variable.site, variable.op, variable.is_real), [])
             number = heapq.heappop(free) if free else len(self.variables)
-            name = f"u{number}"
+            name = f"{'f' if variable.is_real else 'u'}{number}"
             if name in self.variables:
                 del self._names[self.variables[name]]
                 self._computed.pop(name, None)

@@ -94,7 +94,8 @@ def fetch(variable: Variable) -> int:
     """A variable's value, read from the device if the host does not have it yet."""
     if variable.known is None:
         with untracked():
-            variable.known = int(backend.download(variable.value))
+            variable.known = backend.download(variable.value).item()  # type: ignore[assignment]
+    assert variable.known is not None
     return variable.known
 
 

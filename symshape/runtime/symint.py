@@ -9,68 +9,19 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import sympy
-import torch
 
 from symshape._compat import core
-from symshape._compat.core import Args, Argument, Func, Kwargs, Result, Types
+from symshape._compat.core import Argument, Func, Result
 from symshape.layouts.layout import assuming_sizes
 from symshape.runtime.checks import read_checks, require
 from symshape.runtime.context import active, here, using
+from symshape.runtime.numbers import SYMBOLIC, WRAPPERS
 from symshape.runtime.scope import Scope
 from symshape.runtime.sizes import Scalar, ScopedTerm, facts, holds, was_read
-from symshape.runtime.symbols import settle, simplify
+from symshape.runtime.symbols import kept_small
 from symshape.runtime.syncs import decide, peek, read
 from symshape.symbolic import prover, terms
 from symshape.symbolic.terms import Dim, Term, opaque
-
-
-class _OutsideBlocks:
-    """A ``__torch_function__`` that instances have only while no block is open."""
-
-    def __get__(self, number: SymNumber | None, owner: type) -> Func:
-        if number is not None and (active() or number.node.scope is None):
-            raise AttributeError("__torch_function__")
-        return functools.partial(self._resume, number)
-
-    @staticmethod
-    def _resume(
-        number: Argument, func: Func, types: Types, args: Args = (), kwargs: Kwargs | None = None
-    ) -> Result:
-        return number.node.scope.reentry.function(func, types, args, kwargs or {})
-
-
-class SymNumber:
-    """Turns tracking back on for whatever torch does with it after its block.
-
-    Without that, torch would multiply a plain tensor by a placeholder in place of a ``SymInt``.
-    In a block the hook is hidden, because it keeps torch from parsing ``zeros(n, 2)``.
-    """
-
-    node: Node
-    __torch_function__ = _OutsideBlocks()
-
-    def __deepcopy__(self, memo: object) -> SymNumber:
-        return self
-
-    def __reduce__(self) -> tuple[type, tuple[object]]:
-        """Saved as the plain number, which loads without symshape."""
-        return self.node.pytype, (self.node.read("saving"),)
-
-
-class SymInt(SymNumber, torch.SymInt):
-    pass
-
-
-class SymFloat(SymNumber, torch.SymFloat):
-    pass
-
-
-class SymBool(SymNumber, torch.SymBool):
-    pass
-
-
-_WRAPPERS: dict[type, Any] = {int: SymInt, float: SymFloat, bool: SymBool}
-SYMBOLIC: tuple[Any, ...] = (*_WRAPPERS.values(), torch.SymInt, torch.SymFloat, torch.SymBool)
 
 _EQUALITIES = ("Equality", "Unequality")
 _INSIDE_TORCH = "a check inside torch"
@@ -113,7 +64,7 @@ class Node(ScopedTerm, core.SymNode):
     @property
     def constant(self) -> Result:
         """What torch hands to Python for this node, as the result of arithmetic."""
-        return self.value if self.scope is None else _WRAPPERS[self.pytype](self)
+        return self.value if self.scope is None else WRAPPERS[self.pytype](self)
 
     @property
     def expr(self) -> sympy.Basic:
@@ -218,7 +169,7 @@ class Node(ScopedTerm, core.SymNode):
     def round(self, ndigits: int | None = None) -> Node:
         if ndigits is None:
             return _apply(lambda x: opaque("round", x), self)
-        return Node(round(self.read("float()"), ndigits))
+        return Node(round(self.read("round()"), ndigits))
 
     def str(self) -> Result:
         return repr(self)
@@ -255,9 +206,13 @@ def _apply(function: Func, *nodes: Node) -> Node:
     if scope is None:
         return Node(function(*(node.value for node in nodes)))
     value = function(*(scope.term_from(node.scope, node.value) for node in nodes))
-    if type(value) is Term and value.depth > 64:
+    if (
+        type(value) is Term
+        and value.kind is not bool
+        and (len(value.symbols) > 1 or value.depth > 8)
+    ):
         with using(scope) as context:
-            value = simplify(value) if value.kind is int else settle(value)
+            value = kept_small(value)
     result = Node(value, scope, any(node.general for node in nodes))
     if context:
         context.fresh.clear()
@@ -335,7 +290,7 @@ def to_symint(value: Scalar, scope: Scope | None = None, general: bool = False) 
     """A term of ``scope``, by default the running one, as torch's symbolic number."""
     if type(value) is not Term:
         return value
-    return _WRAPPERS[value.kind](Node(value, scope or here().scope, general))
+    return WRAPPERS[value.kind](Node(value, scope or here().scope, general))
 
 
 def to_symints(sizes: Iterable[Dim]) -> list[int]:

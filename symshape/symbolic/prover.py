@@ -61,6 +61,7 @@ def _range_stated(fact: Term) -> tuple[str, Interval] | None:
     if name == "Equality":
         return parts(left)[0], (right, right)
     sign, margin = _ORDERINGS[name]
+    margin *= left.kind is int  # a real can be as near to its limit as it likes
     return parts(left)[0], (right + margin, math.inf) if sign > 0 else (-math.inf, right - margin)
 
 

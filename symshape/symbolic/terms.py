@@ -110,7 +110,7 @@ def _spelled(value: Term) -> str:
 def _kind(expr: sympy.Basic) -> type:
     if not isinstance(expr, sympy.Expr):
         return bool
-    return float if expr.is_Function and not expr.is_integer else int
+    return float if (expr.is_Function or expr.is_Symbol) and not expr.is_integer else int
 
 
 def _weight(expr: sympy.Basic) -> int:
@@ -140,7 +140,10 @@ def to_sympy(value: Any) -> Any:
 
 @memoised
 def symbol(name: str) -> Term:
-    return term(sympy.Symbol(name, integer=True))
+    """An integer, unless its name starts with ``f``."""
+    return term(
+        sympy.Symbol(name, real=True) if name[0] == "f" else sympy.Symbol(name, integer=True)
+    )
 
 
 def symbols_of(values: Iterable[Any]) -> frozenset[str]:

@@ -15,8 +15,9 @@ from symshape._compat.trees import leaves
 from symshape.layouts import views
 from symshape.layouts.layout import Layout, dense, is_ordered
 from symshape.runtime.context import here, local
+from symshape.runtime.numbers import SymNumber
 from symshape.runtime.scope import Handle, Reentry, Scope
-from symshape.runtime.symint import SymNumber, to_symint
+from symshape.runtime.symint import to_symint
 from symshape.tensors.forgotten import Replayed, replayed_view
 from symshape.tensors.padded.value import Padded
 from symshape.tensors.storage import Storage

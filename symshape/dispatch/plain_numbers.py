@@ -1,0 +1,27 @@
+"""Calling a function again with plain numbers, when torch would not take symbolic ones."""
+
+from __future__ import annotations
+
+import re
+
+import torch
+
+from symshape._compat.core import Args, Kwargs
+from symshape._compat.trees import leaves, map_values
+from symshape.runtime.numbers import SYMBOLIC
+from symshape.runtime.symint import is_ours
+
+_REFUSAL = re.compile("only concrete integers|Expected a value of type")
+_CAUSE = "an argument that must be a plain number"
+
+
+def read_numbers(error: Exception, args: Args, kwargs: Kwargs) -> tuple[Args, Kwargs] | None:
+    """The arguments with fewer symbolic numbers, if those may be what ``error`` is about."""
+    if not (isinstance(error, TypeError) or _REFUSAL.search(str(error))):
+        return None
+    numbers = list(filter(is_ours, leaves((args, kwargs), SYMBOLIC)))
+    # torch takes a SymInt in most places, and a SymBool in few.
+    chosen = {id(n) for n in [n for n in numbers if isinstance(n, torch.SymBool)] or numbers}
+    if not chosen:
+        return None
+    return map_values(lambda v: v.node.read(_CAUSE) if id(v) in chosen else v, (args, kwargs))

@@ -1,0 +1,159 @@
+"""A symbolic size works wherever a number does."""
+
+import contextlib
+import fractions
+import math
+import warnings
+
+import numpy as np
+import pytest
+import torch
+from torch.utils._pytree import tree_map
+
+import symshape
+from symshape.runtime.context import here
+from tests.support import xla_counts
+
+X = torch.tensor([1.0, -1, 2, 3, -4])
+
+OPERANDS = "2 -2 2.5 True np.int64(2) np.float32(2) np.arange(1,3) Fraction(1,2) 1j n half"
+OPERATORS = "+ - * / // % << >> & | ^ == != < >="
+EXPRESSIONS = [
+    *(f"s {op} {other}" for op in OPERATORS.split() for other in OPERANDS.split()),
+    *(f"{other} {op} s" for op in OPERATORS.split() for other in OPERANDS.split()),
+    *("s ** 2", "s ** -2", "s ** n", "2 ** s", "divmod(s, 2)", "divmod(7, s)", "int(s)"),
+    *("float(s)", "bool(s)", "f'{s:5}'", "f'{s:.2f}'", "'%d' % s", "np.array([s, s])"),
+]
+NOT_OF_TRUTHS = [
+    *("round(s)", "round(s, 1)", "round(s * 7, -1)", "abs(s)", "-s", "~s", "[0] * s"),
+    *("np.arange(s)", "np.zeros((s, 2))", "np.exp(s)", "np.arange(5)[:s]", "np.float32(s)"),
+    *(f"math.{name}(s)" for name in ("floor", "ceil", "trunc", "log", "sin", "factorial")),
+]
+
+
+def evaluated(expression, s, n):
+    names = {"np": np, "math": math, "Fraction": fractions.Fraction, "s": s, "n": n, "half": n / 2}
+    result = symshape.materialize(eval(expression, names))
+    return result.item() if isinstance(result, np.generic) else result
+
+
+@pytest.mark.parametrize("kind", ["n", "n / 2 - 4", "n > 1"])
+def test_python_and_numpy_take_it_for_its_value(kind):
+    compared = 0
+    with symshape.track(padding="bound"):
+        n = X[X > 0].shape[0]
+        for expression in EXPRESSIONS + NOT_OF_TRUTHS * (">" not in kind):
+            try:
+                wanted = evaluated(expression, eval(kind, {"n": 3}), 3)
+            except (TypeError, ValueError):
+                continue
+            got = evaluated(expression, eval(kind), n)
+            assert type(got) is type(wanted), expression
+            assert np.array_equal(got, wanted) or np.allclose(got, wanted), expression
+            compared += 1
+    assert compared > 200
+
+
+def test_printing_it_bare_reads_nothing():
+    with symshape.track(padding="bound", strict=True):
+        n = X[X > 0].shape[0]
+        assert (f"{n}", str(np.int64(2) * n)) == ("u0", "2*u0")
+        with pytest.raises(symshape.SyncError, match="format"):
+            f"{n:3d}"
+
+
+RUNNING = {
+    "sum": lambda so_far, n: so_far + n,
+    "average": lambda so_far, n: 0.9 * so_far + 0.1 * n,
+    "whole average": lambda so_far, n: (9 * so_far + 10 * n) // 10,
+    "maximum": torch.sym_max,
+}
+
+
+@pytest.mark.parametrize("blocks", ["one", "one a step", "before the arithmetic"])
+@pytest.mark.parametrize("update", RUNNING.values(), ids=RUNNING)
+def test_a_running_figure_stays_one_symbol(update, blocks):
+    def block(wanted):
+        return symshape.track(padding="bound") if wanted else contextlib.nullcontext()
+
+    figure = wanted = 0
+    with block(blocks == "one"):
+        for step in range(150):
+            x = torch.arange(8.0) - step % 7
+            with block(blocks != "one"):
+                n = x[x > 0].shape[0]
+                assert len(here().scope.variables) < 80
+                figure = figure if "before" in blocks else update(figure, n)
+            figure = update(figure, n) if "before" in blocks else figure
+            wanted = update(wanted, 7 - step % 7)
+    assert len(symshape.expr(figure).free_symbols) == 1
+    assert symshape.materialize(figure) == wanted
+
+
+@pytest.mark.xla
+def test_a_running_average_reads_nothing_and_stops_compiling():
+    figure = wanted = 0
+    for step in range(16):
+        x = (torch.arange(8.0) - step % 7).to("xla")
+        with xla_counts() as counts, symshape.track(strict=True):
+            figure = RUNNING["average"](figure, x[x > 0].shape[0])
+        wanted = RUNNING["average"](wanted, 7 - step % 7)
+    assert (counts.compiles, counts.transfers) == (0, 0)
+    assert symshape.materialize(figure) == pytest.approx(wanted)
+
+
+def numeric_argument_faults(names, device="cpu", samples=2):
+    """Each of torch's samples that goes wrong once its numbers are symbolic."""
+    from tests.conformance.samples import OPS
+
+    for name in names:
+        op = OPS[name]
+        if not op.supports_dtype(torch.float32, "cpu"):
+            continue
+        found = list(op.sample_inputs("cpu", torch.float32, op.supports_autograd))
+        found = [s for s in found if s.args or s.kwargs]
+        for sample in found[len(found) // 2 :][:: max(1, len(found) // 2 // samples)][:samples]:
+            try:
+                wanted = run(op, sample, "cpu", lambda value: value)
+            except (RuntimeError, IndexError, AssertionError):
+                continue
+            try:
+                with symshape.track(padding="bound"):
+                    mask = X.to(device) > 0
+                    zero = mask.nonzero().shape[0] - 3
+                    got = run(op, sample, device, lambda value, zero=zero: symbolic(value, zero))
+                got = symshape.materialize(got)
+                torch.testing.assert_close(
+                    got, wanted, equal_nan=True, check_device=False, rtol=1e-3, atol=1e-3
+                )
+            except Exception as error:
+                yield name, error
+
+
+def test_any_numeric_argument_may_be_symbolic(device):
+    layers = "leaky_relu hardtanh softplus conv1d avg_pool2d interpolate.bilinear normalize"
+    names = [f"nn.functional.{name}" for name in layers.split()]
+    names += ["addcmul", "addmm", "arange", "sum", "sort", "topk", "tensor_split", "index_fill"]
+    assert not list(numeric_argument_faults(names, device, samples=1))
+
+
+def symbolic(value, zero):
+    if type(value) is bool:
+        return zero == 0 if value else zero != 0
+    return value + zero if type(value) in (int, float) and abs(value) < 1e9 else value
+
+
+def run(op, sample, device, convert):
+    def moved(x):
+        if not torch.is_tensor(x):
+            return x
+        return x.detach().clone().to(device).requires_grad_(x.requires_grad)
+
+    first = tree_map(moved, sample.input)
+    args, kwargs = tree_map(lambda v: convert(moved(v)), (sample.args, sample.kwargs))
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        result = op(first, *args, **kwargs)
+    if torch.is_tensor(result) and result.requires_grad and torch.is_tensor(first):
+        return result, torch.autograd.grad(result.abs().sum(), first, materialize_grads=True)
+    return result
