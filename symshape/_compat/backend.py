@@ -7,14 +7,13 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import threading
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from symshape._compat import core, xla
+from symshape._compat import computations, core, launching, xla
 
 CPU = torch.device("cpu")
 
@@ -47,7 +46,9 @@ _LACKING_ON_XLA = frozenset(
         *("nonzero_static", "addmv", "upsample", "adaptive_avg_pool", "adaptive_max_pool"),
         "gaussian_nll_loss",  # reads the device, to check the variance
         *("cumsum", "cumprod"),  # accumulate booleans as booleans, and cannot compile if empty
-        "scatter.value",  # spreads the number over its input, which may be smaller than the index
+        "scatter",  # is unsafe on a TPU, and spreads a number over its input and not its index
+        *("div", "floor_divide"),  # take integers through float32
+        "fill",  # reads a value that is a tensor
         "index_select",  # aborts the process if the indices come from topk
         "max_pool",  # asserts while functionalization is held back
         "einsum",  # its autograd kernel cannot take a tracked tensor
@@ -83,10 +84,6 @@ def most_static(devices: Iterable[torch.device]) -> torch.device:
     return max(devices, key=lambda device: backend_of(device).compiles_per_shape)
 
 
-# Threads with a block open. XLA cannot launch all pending work while another thread makes more.
-tracking_threads: set[int] = set()
-
-
 @contextlib.contextmanager
 def unobserved() -> Iterator[None]:
     """Run ops as if no block were open: not tracked, and not recorded by ``capture`` either."""
@@ -117,11 +114,7 @@ def move(tensor: Tensor, device: torch.device) -> Tensor:
 def download(tensor: Tensor) -> Tensor:
     """``tensor`` on the host. All pending work runs with it, so that none runs twice."""
     if backend_of(tensor.device).compiles_per_shape and xla.is_pending(tensor):
-        alone = tracking_threads <= {threading.main_thread().ident}
-        if alone and threading.current_thread() is threading.main_thread():
-            xla.run_all_pending()
-        else:
-            xla.run_pending([tensor])
+        launching.launch_pending(tensor.device)
     return tensor.to(CPU)
 
 
@@ -139,3 +132,17 @@ def indices(length: int, device: torch.device) -> Tensor:
     if backend_of(device).compiles_per_shape:
         return _uploaded_indices(length, device)
     return torch.arange(length, device=device)
+
+
+def divide(dividend: Tensor, divisor: Tensor | int) -> Tensor:
+    """Division of integers toward zero, which never passes through floats."""
+    if not lacks(dividend.device, "div"):
+        return dividend.div(divisor, rounding_mode="trunc")
+    by = divisor if isinstance(divisor, Tensor) else dividend.new_full((), divisor)
+    if by.ndim and by.shape != dividend.shape:
+        dividend, by = torch.broadcast_tensors(dividend, by)
+    return computations.divide(dividend, by.to(dividend.dtype))
+
+
+def floor_divide(dividend: Tensor, divisor: Tensor | int) -> Tensor:
+    return divide(dividend - dividend % divisor, divisor)

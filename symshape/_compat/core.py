@@ -34,7 +34,7 @@ TensorBase = private("torch._C", "TensorBase")
 
 no_functions = private("torch._C", "DisableTorchFunction")
 no_subclass_functions = private("torch._C", "DisableTorchFunctionSubclass")
-_all_functions = private("torch._C", "_EnableTorchFunction")
+all_functions = private("torch._C", "_EnableTorchFunction")
 function_mode_count = private("torch._C", "_len_torch_function_stack")
 any_requires_grad = private("torch._C", "_any_requires_grad")
 no_autocast = private("torch._C", "_DisableAutocast")
@@ -84,7 +84,7 @@ _version = private("torch._C", "TensorBase._version").__get__
 @contextlib.contextmanager
 def only_function_modes() -> Iterator[None]:
     """Inside ``no_functions``, turn function modes back on."""
-    with _all_functions(), no_subclass_functions():
+    with all_functions(), no_subclass_functions():
         yield
 
 

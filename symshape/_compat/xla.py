@@ -3,17 +3,26 @@
 from __future__ import annotations
 
 import functools
+import importlib
+import inspect
 import os
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeAlias
 
 import torch
 
-from symshape._compat.core import Func
+from symshape._compat.core import Argument, Func
 from symshape._compat.names import private
 
-FUNCTIONALIZED = os.environ.get("XLA_DISABLE_FUNCTIONALIZATION", "0").lower() not in ("1", "true")
+
+def _is_set(name: str) -> bool:
+    return os.environ.get(name, "0").lower() in ("1", "true")
+
+
+BINDINGS = "_XLAC"  # the module
+FUNCTIONALIZED = not _is_set("XLA_DISABLE_FUNCTIONALIZATION")
+HAS_32_BIT_LONGS = _is_set("XLA_USE_32BIT_LONG")
 HAS_NATIVE_DYNAMIC_SHAPES = bool(os.environ.get("XLA_EXPERIMENTAL"))
 
 
@@ -22,7 +31,8 @@ Op: TypeAlias = Any  # of torch_xla's builder, which cannot be imported until it
 
 @functools.cache
 def _binding(name: str) -> Func:
-    return private("torch_xla", f"_XLAC.{name}")
+    """The binding itself, and not a hook's stand-in."""
+    return inspect.unwrap(private("torch_xla", f"_XLAC.{name}"))
 
 
 def is_pending(tensor: torch.Tensor) -> bool:
@@ -34,13 +44,35 @@ def tensor_id(tensor: torch.Tensor) -> int:
     return _binding("_xla_get_tensor_id")(tensor)
 
 
-def run_all_pending() -> None:
-    """Launch the work behind every live tensor, as ``torch_xla.sync`` does, less its callbacks."""
-    _binding("_xla_step_marker")(_binding("_xla_get_default_device")(), [], False, False)
+def default_device() -> str:
+    """This thread's."""
+    return _binding("_xla_get_default_device")()
 
 
-def run_pending(tensors: Sequence[torch.Tensor]) -> None:
-    _binding("_xla_sync_multi")(list(tensors), [], False)
+def run_all_pending(device: str) -> None:
+    """Launch the work behind every live tensor. Unlike ``torch_xla.sync``, it ends no step."""
+    _binding("_xla_sync_live_tensors")(device, [], False)
+    # The token that orders collectives is no tensor, and may refer to buffers that are now gone.
+    _binding("_set_all_reduce_token")(device, None)
+
+
+def renewed_if_token(value: Argument) -> Argument:
+    is_token = isinstance(value, _binding("IrValue"))  # type: ignore[arg-type]
+    return _binding("_get_all_reduce_token")(default_device()) if is_token else value
+
+
+def replace_tensors(data: Argument, chosen: Func, replace: Func) -> Argument:
+    """A copy of any nest of objects, walked as ``xm.save`` walks it."""
+    arena = private("torch_xla.core.xla_model", "ToXlaTensorArena")
+    return arena(lambda tensors: list(map(replace, tensors)), chosen).transform(data)
+
+
+def builder() -> Any:
+    return importlib.import_module("torch_xla.core.xla_builder")
+
+
+def run_computation(name: str, operands: Sequence[torch.Tensor], computation: Op) -> torch.Tensor:
+    return _binding("_xla_user_computation")(f"symshape::{name}", operands, computation)[0]
 
 
 def dimension_size(tensor: torch.Tensor, dim: int) -> torch.Tensor:
@@ -88,17 +120,38 @@ def with_dynamic_sizes(buffer: torch.Tensor, sizes: dict[int, torch.Tensor]) -> 
     return _computation(_build_dynamic)(buffer, *counts, dims=tuple(sizes))
 
 
+def is_imported() -> bool:
+    return "torch_xla" in sys.modules
+
+
 def is_in_use() -> bool:
     return "torch_xla" in sys.modules and _binding("_xla_runtime_is_initialized")()
 
 
-def random_seed() -> int | None:
-    return _binding("_xla_get_rng_seed")("") if is_in_use() else None
+def random_seed(device: str = "") -> int | None:
+    return _binding("_xla_get_rng_seed")(device) if is_in_use() else None
 
 
-def set_random_seed(seed: int | None) -> None:
+def set_random_seed(seed: int | None, device: str = "") -> None:
     if seed is not None:
-        _binding("_xla_set_rng_seed")(seed, "")
+        _binding("_xla_set_rng_seed")(seed, device)
+
+
+def seeds_after(seed: int, count: int) -> Iterator[int]:
+    """The seeds of the next random ops."""
+    for _ in range(count):
+        seed = (2531011 + 214013 * seed) % 2**64
+        yield seed
+
+
+def host_runs() -> int:
+    """A count that rises whenever torch_xla fetches an op's operands to run it on the host."""
+    return _binding("_xla_counter_value")("xla::_to_cpu") or 0
+
+
+def scalar_reads() -> int:
+    """How many of those were for ``.item()``, in Python or inside a kernel."""
+    return _binding("_xla_counter_value")("aten::_local_scalar_dense") or 0
 
 
 def fallback_count() -> int:

@@ -4,10 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-import threading
 from collections.abc import Iterator
 
-from symshape._compat import backend
+from symshape._compat import hooks, launching
 from symshape.dispatch import native
 from symshape.dispatch.modes import Tracking
 from symshape.dispatch.reentry import new_scope
@@ -54,9 +53,8 @@ def block(options: Options) -> Iterator[Trace]:
 @contextlib.contextmanager
 def opened(context: Context) -> Iterator[Trace]:
     """The outermost block of a thread."""
-    backend.tracking_threads.add(threading.get_ident())
     try:
-        with Tracking(context):
+        with launching.tracing(), hooks.in_force(), Tracking(context):
             try:
                 with _recording(context, context.options) as trace:
                     yield trace
@@ -64,7 +62,6 @@ def opened(context: Context) -> Iterator[Trace]:
                 native.keep_writes()
     finally:
         context.scope.drop_computed()
-        backend.tracking_threads.discard(threading.get_ident())
 
 
 @contextlib.contextmanager

@@ -14,9 +14,11 @@ from typing import TypeAlias, TypeVar
 
 from symshape._compat import core
 from symshape._compat.core import Args, Argument, Func, OpOverload, Result
+from symshape._compat.hooks import hook
 from symshape._compat.names import functions
 from symshape.dispatch.call import Call
 from symshape.dispatch.overloads import OpInfo, info_of, overloads
+from symshape.runtime.context import is_tracking, using
 
 H = TypeVar("H", bound=Func)
 Test: TypeAlias = Callable[[Call], bool]
@@ -126,6 +128,25 @@ def function(*names: str | Func) -> Callable[[H], H]:
         for name in names:
             for func in functions(name) if isinstance(name, str) else [name]:
                 FUNCTIONS[func] = (handler, *FUNCTIONS.get(func, ()))
+        return handler
+
+    return register
+
+
+def unseen(module: str, *names: str) -> Callable[[H], H]:
+    """``f(func, *args, **kwargs)`` in place of a module's functions, which no mode would see.
+
+    It runs with tracking on. Calls from inside a rule, or from other threads, do not reach it.
+    """
+
+    def register(handler: H) -> H:
+        @hook(module, *names)
+        def call(func: Func, *args: Argument, **kwargs: Argument) -> Result:
+            if not is_tracking():
+                return func(*args, **kwargs)
+            with using(), core.no_functions():
+                return handler(func, *args, **kwargs)
+
         return handler
 
     return register

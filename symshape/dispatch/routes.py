@@ -12,7 +12,7 @@ from symshape._compat import core
 from symshape._compat.core import Args, Func, Kwargs, Result
 from symshape._compat.names import Unavailable
 from symshape._compat.trees import tensors_in
-from symshape.dispatch import elementwise, fallback, mutation, overlap, rollback, rules
+from symshape.dispatch import elementwise, fallback, mutation, on_host, overlap, rollback, rules
 from symshape.dispatch.call import Call
 from symshape.dispatch.overloads import OpInfo
 from symshape.dispatch.registry import ENTRIES, Route, Test, unconditionally
@@ -92,6 +92,12 @@ def _routes_of(info: OpInfo) -> list[Route]:
 
 
 def _route(call: Call) -> Result:
+    if call.backend.compiles_per_shape:
+        return on_host.run_on_xla(_take_first_way, call)
+    return _take_first_way(call)
+
+
+def _take_first_way(call: Call) -> Result:
     entry = ENTRIES[call.info]
     if entry.routes is None:
         entry.routes = _routes_of(call.info)

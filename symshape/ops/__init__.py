@@ -8,6 +8,7 @@ from symshape.ops import (  # noqa: F401
     attention,
     autograd,
     batch_norm,
+    checkpoints,
     classification,
     collectives,
     contractions,
@@ -16,6 +17,7 @@ from symshape.ops import (  # noqa: F401
     counting,
     ctc,
     distances,
+    division,
     dropout,
     embeddings,
     factories,
@@ -47,4 +49,5 @@ from symshape.ops import (  # noqa: F401
     statistics,
     subscripts,
     views,
+    xla_functions,
 )

@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from symshape._compat import core, xla
+from symshape._compat import core, hooks, xla
 from symshape._compat.core import Argument, Func, Result
 from symshape.dispatch.modes import watched
 from symshape.dispatch.registry import function
@@ -29,7 +29,8 @@ def backward(func: Func, *args: Argument, **kwargs: Argument) -> Result:
     )
     # XLA's autograd thread would let go of the step's tensors a moment after the backward returns.
     # A sync in that moment takes them as outputs, and so compiles another graph.
-    with torch.autograd.set_multithreading_enabled(not xla.is_in_use()):
+    on_this_thread = torch.autograd.set_multithreading_enabled(not xla.is_in_use())
+    with on_this_thread, hooks.in_force(), core.all_functions():
         result = watched(core.body_of(func) or func, *args, **kwargs)
     return result and tuple(map(_plain_if_possible, result))
 

@@ -6,10 +6,10 @@ import torch
 from torch import Tensor
 
 from symshape._compat import backend
-from symshape._compat.backend import backend_of
+from symshape._compat.backend import backend_of, lacks
 from symshape._compat.core import Argument, Func, OpOverload, Result
 from symshape._compat.names import aten
-from symshape.dispatch.registry import annotation, function, intercept, rule
+from symshape.dispatch.registry import annotation, function, intercept, rule, where_lacking
 from symshape.ops._kit.ranges import is_whole, keeps_range, range_of_value
 from symshape.ops._kit.true_size import plain_copy, read_to_host
 from symshape.runtime.capacity import prepare_for
@@ -34,6 +34,13 @@ def copy_from(op: OpOverload, x: Padded, source: Padded, non_blocking: bool = Fa
         source = Padded(source.data[0], source.sizes[1:])
     source = source.like(source.data.to(x.device, x.dtype))
     return x.like(expanded(source, x.sizes).data.clone())
+
+
+@rule(aten.fill.Tensor, always=where_lacking)
+def fill(op: OpOverload, x: Padded, value: Padded) -> Padded:
+    if value.ndim or not lacks(x.device, "fill"):
+        return x.like(op(x.data, value.data))
+    return copy_from(op, x, value.like(backend.move(value.data, x.device)))
 
 
 @rule(aten.zero.default)

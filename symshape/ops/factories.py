@@ -81,11 +81,6 @@ def make(
     return Padded(_filled(data, fill) if type(fill) is Term else data, sizes)
 
 
-@rule(aten.fill.Tensor)
-def fill(op: OpOverload, x: Padded, value: Padded) -> Padded:
-    return x.like(op(x.data, value.data))
-
-
 @rule(aten.arange.default, aten.arange.start, aten.arange.start_step, symbolic=True)
 def arange(
     op: OpOverload, *limits: Argument, dtype: torch.dtype | None = None, **options: Argument

@@ -7,9 +7,11 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from symshape._compat.backend import lacks
+from symshape._compat import computations
+from symshape._compat.backend import floor_divide, lacks
 from symshape._compat.core import Argument, OpOverload
 from symshape._compat.names import aten
+from symshape.dispatch.call import Call
 from symshape.dispatch.registry import decompose_as_torch_does, decomposition, rule, where_lacking
 from symshape.layouts.views import wrap_dim
 from symshape.ops._kit.broadcasting import broadcast_to, common_sizes
@@ -72,28 +74,68 @@ _IDENTITIES = {"amax": lowest, "amin": highest, "prod": lambda _: 1}
 def _scatter_reduce(
     x: Tensor, dim: int, index: Tensor, source: Tensor, reduce: str, include_self: bool = True
 ) -> Tensor:
-    """XLA would run a mean, and anything without ``include_self``, on the host."""
+    """For a device that lacks it, of whose own scatters only ``scatter_add`` is safe."""
     if not include_self:
         identity = _IDENTITIES.get(reduce, lambda _: 0)(x.dtype)
-        x = x.scatter(dim, index, torch.full_like(source, identity))
-    if reduce != "mean":
-        return x.scatter_reduce(dim, index, source, reduce)
-    counts = torch.full_like(x, int(include_self)).scatter_add(dim, index, torch.ones_like(source))
-    totals, counts = x.scatter_add(dim, index, source), counts.clamp(min=1)
-    return (
-        totals / counts if x.is_floating_point() else (totals.double() / counts).floor().to(x.dtype)
-    )
+        x = computations.scatter(x, dim, index, torch.full_like(source, identity), "assign")
+    if reduce not in ("sum", "mean"):
+        return computations.scatter(x, dim, index, source, reduce)
+    totals = x.scatter_add(dim, index, source)
+    if reduce == "sum":
+        return totals
+    counts = index.new_full(x.shape, int(include_self))
+    counts = counts.scatter_add(dim, index, torch.ones_like(index)).clamp(min=1)
+    if x.is_floating_point() or x.is_complex():
+        return totals / counts
+    return floor_divide(totals.long(), counts).to(x.dtype)
 
 
-@rule(aten.scatter_reduce.two, always=lambda call: where_lacking(call) and call.args[2].ndim > 0)
-def scatter_reduce(op: OpOverload, x: Padded, *args: Argument, **options: Argument) -> Padded:
-    return scatter(
-        _scatter_reduce if lacks(x.device, "scatter_reduce") else op, x, *args, **options
-    )
+_LEGACY_NAMES = {None: "assign", "add": "sum", "multiply": "prod"}
 
 
-@rule(aten.scatter, aten.scatter_add.default)
-def scatter(
+def _scatter(
+    x: Tensor, dim: int, index: Tensor, source: Argument, reduce: str | None = None
+) -> Tensor:
+    if reduce not in _LEGACY_NAMES:
+        raise RuntimeError("reduce argument must be either add or multiply.")
+    source = source if isinstance(source, Tensor) else x.new_full(index.shape, source)
+    return _scatter_reduce(x, dim, index, source, _LEGACY_NAMES[reduce])
+
+
+def _require_reduction(reduce: str) -> None:
+    if reduce not in ("sum", "mean", *_IDENTITIES):
+        raise RuntimeError(
+            f"reduce argument must be either sum, prod, mean, amax or amin, got {reduce}"
+        )
+
+
+def _is_lacking(call: Call) -> bool:
+    return where_lacking(call) and call.args[0].ndim > 0 and call.args[2].ndim > 0
+
+
+@rule(aten.scatter_reduce.two, always=_is_lacking)
+def scatter_reduce(
+    op: OpOverload,
+    x: Padded,
+    dim: int,
+    index: Padded,
+    source: Padded,
+    reduce: str,
+    **options: Argument,
+) -> Padded:
+    reduce = {"max": "amax", "min": "amin"}.get(reduce, reduce)
+    _require_reduction(reduce)
+    kernel = _scatter_reduce if lacks(x.device, "scatter_reduce") else op
+    return scatter_with(kernel, x, dim, index, source, reduce, **options)
+
+
+@rule(aten.scatter, always=_is_lacking)
+def scatter(op: OpOverload, x: Padded, *args: Argument, **options: Argument) -> Padded:
+    return scatter_with(_scatter if lacks(x.device, "scatter") else op, x, *args, **options)
+
+
+@rule(aten.scatter_add.default)
+def scatter_with(
     op: Callable[..., Tensor],
     x: Padded,
     dim: int,
@@ -107,12 +149,14 @@ def scatter(
     dim = wrap_dim(dim, x.ndim)
     if 0 in index.sizes:
         return x
+    if index.dtype not in (torch.int64, torch.int32):
+        raise RuntimeError("scatter(): Expected dtype int32/int64 for index")
     _require_within(index, x, dim)
     if isinstance(source, Padded):
+        if source.dtype != x.dtype:
+            raise RuntimeError("scatter(): Expected self.dtype to be equal to src.dtype")
         _require_within(index, source, None)
         source = fit(source.data, index.data.shape)
-    elif lacks(x.device, "scatter.value"):
-        op, source = Tensor.scatter, x.data.new_full(index.data.shape, source)
     rows = safe.for_writing(index, x, dim)
     target = _covering(safe.with_a_spare(x, dim), rows, dim)
     return x.like(fit(op(target, dim, rows, source, *args, **options), x.data.shape))

@@ -111,8 +111,19 @@ def index(op: OpOverload, x: Padded, indices: Indices) -> Padded:
     )
 
 
+def _has_mask_or_spare_dims(call: Call) -> bool:
+    """Eager drops the leading ones of values that have too many dimensions, and XLA does not."""
+    x, indices, values = call.args[:3]
+    ranks = [index.ndim for index in indices if index is not None]
+    has_spare = values.ndim > x.ndim - len(ranks) + max(ranks, default=0)
+    return _has_mask(call) or (has_spare and call.backend.compiles_per_shape)
+
+
 @rule(
-    aten.index_put.default, aten._index_put_impl.default, aten._unsafe_index_put, always=_has_mask
+    aten.index_put.default,
+    aten._index_put_impl.default,
+    aten._unsafe_index_put,
+    always=_has_mask_or_spare_dims,
 )
 def index_put(
     op: OpOverload,

@@ -26,7 +26,6 @@ from symshape.ops._kit.images import (
 )
 from symshape.ops._kit.resampling import resample
 from symshape.runtime.checks import require
-from symshape.tensors.padded.compact import quotient
 from symshape.tensors.padded.value import Padded
 
 Window: TypeAlias = int | Sequence[int]  # for all dimensions, or for each
@@ -110,7 +109,7 @@ def _max_pool(
     indices, step = torch.zeros_like(places), 1
     for dim in range(-1, -rank - 1, -1):  # from places in the buffer to places in the true plane
         indices = indices + places % buffer.shape[dim] * step
-        places, step = quotient(places, buffer.shape[dim]), step * input.shape[dim]
+        places, step = places // buffer.shape[dim], step * input.shape[dim]
     return cut_to(values, sizes), cut_to(indices, sizes)
 
 

@@ -8,7 +8,7 @@ import threading
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
-from symshape._compat import core
+from symshape._compat import core, narrow_longs, xla
 from symshape._compat.core import Args, Func, Kwargs
 from symshape.errors import SymShapeError
 from symshape.runtime.records import Variable
@@ -61,6 +61,11 @@ def active() -> Context | None:
     return local.context or next(filter(None, map(_context_of, core.dispatch_modes())), None)
 
 
+def is_tracking() -> bool:
+    """Whether an op called now would be tracked, as one from inside a rule is not."""
+    return any(map(_context_of, core.dispatch_modes()))
+
+
 def here() -> Context:
     """The context of the op that is running, or of the enclosing ``using``."""
     return local.context  # type: ignore[return-value]
@@ -94,7 +99,8 @@ def untracked() -> Iterator[None]:
         for _ in modes[first:]:
             core.pop_dispatch_mode()
         try:
-            yield
+            with narrow_longs.mended() if xla.HAS_32_BIT_LONGS else contextlib.nullcontext():
+                yield
         finally:
             for mode in modes[first:]:
                 core.push_dispatch_mode(mode)

@@ -8,6 +8,7 @@ from typing import Any, TypeAlias
 import torch
 from torch import Tensor
 
+from symshape._compat import backend
 from symshape.symbolic.evaluate import OPERATORS, Handlers, interpret
 from symshape.symbolic.terms import Term
 
@@ -31,8 +32,7 @@ def _dividing(function: _Binary) -> _Binary:
 
 
 def _floor_divide(a: _Operand, b: _Operand) -> Tensor:
-    # XLA's own integer division goes through float32.
-    return ((a - a % b).double() / b).round().long()
+    return backend.floor_divide(a if isinstance(a, Tensor) else b.new_full((), a), b)
 
 
 def _rounding(function: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tensor]:
@@ -41,7 +41,7 @@ def _rounding(function: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tensor
 
 def _power(base: _Operand, exponent: _Operand) -> Tensor:
     if isinstance(exponent, Tensor):
-        return (base ** exponent.double()).round().long()
+        return _either_side(torch.pow)(base, exponent)
     return base if exponent == 1 else base * _power(base, exponent - 1)
 
 

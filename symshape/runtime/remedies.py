@@ -41,6 +41,8 @@ _REMEDIES = {
     "expand": "Its gradient depends on whether a size is 1. Let the next op broadcast instead.",
     "out=": "Leave out= out, and use the op's result.",
 }
+ON_THE_HOST = " on the host"  # ends the cause for an op that the device does not have
+_NO_KERNEL = "The device has no kernel for these arguments. Write it with other ops."
 _NO_RULE = (
     "It has no padded rule for these arguments, so it ran at the true size. "
     "symshape.register_rule can give it one."
@@ -51,4 +53,6 @@ def advise(cause: str, site: Site) -> tuple[str, str]:
     """The cause as the user wrote it, and its remedy."""
     if cause == "bool()" and (asker := re.search(_ASKERS, site.text)):
         cause = f"{asker[0]})"
+    if cause.endswith(ON_THE_HOST):
+        return cause.removesuffix(ON_THE_HOST), _NO_KERNEL
     return cause, _REMEDIES.get(cause, _NO_RULE if "::" in cause else _ON_DEVICE)

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from symshape._compat.backend import backend_of
+from symshape._compat.backend import backend_of, divide
 
 
 def running_total(counts: Tensor) -> Tensor:
@@ -29,10 +29,8 @@ def positions(running_count: Tensor, capacity: int) -> Tensor:
 
 
 def quotient(dividend: Tensor, divisor: Tensor | int) -> Tensor:
-    """Division of non-negative integers. XLA's own goes through float32."""
-    if isinstance(divisor, int) and divisor <= 1:
-        return dividend
-    return ((dividend.double() + 0.5) / divisor).long()
+    """Division of non-negative integers."""
+    return dividend if isinstance(divisor, int) and divisor <= 1 else divide(dividend, divisor)
 
 
 def unravel(flat: Tensor, shape: Sequence[Tensor | int]) -> list[Tensor]:

@@ -1,0 +1,55 @@
+"""Noticing that torch_xla ran an op on the host, or read one of its operands.
+
+Which ops it does that for depends on their arguments and on its version, so its own counter is
+asked rather than a list.
+"""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable
+
+from symshape._compat import hooks, launching, narrow_longs, xla
+from symshape._compat.core import Result
+from symshape.dispatch.call import Call
+from symshape.runtime import remedies
+from symshape.runtime.context import here
+from symshape.runtime.syncs import sync
+
+
+class _Seen:
+    """The count when an op last began or ended, so that one inside another is reported once."""
+
+    count: int | None = None
+
+
+def run_on_xla(run: Callable[[Call], Result], call: Call) -> Result:
+    if not xla.HAS_32_BIT_LONGS:
+        return _reporting(run, call)
+    with narrow_longs.mended():
+        return _reporting(run, call)
+
+
+def _reporting(run: Callable[[Call], Result], call: Call) -> Result:
+    """``run(call)``, which is a sync if it used the host. A replay runs such ops one by one."""
+    context = here()
+    if not context.in_block or not xla.is_imported():
+        return run(call)
+    hooks.catch_up()  # torch_xla may have been imported in the block
+    if context.is_recorded:
+        return run(call)
+    seen, scalars = context.state[_Seen], xla.scalar_reads()
+    before = seen.count = xla.host_runs()
+    result = run(call)
+    if (after := xla.host_runs()) != seen.count:
+        seen.count = after
+        if _is_ours(call, only_scalars=after - before == xla.scalar_reads() - scalars):
+            sync(f"{call.info.name}{remedies.ON_THE_HOST}")
+    return result
+
+
+def _is_ours(call: Call, only_scalars: bool) -> bool:
+    """The counter is the process's, and another thread may be logging a loss, or tracing."""
+    if only_scalars and threading.active_count() > 1 and all(x.ndim for x in call.tensors):
+        return False
+    return launching.is_alone()

@@ -1,0 +1,59 @@
+"""Division of integers, which programs do their own index arithmetic with."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+from symshape._compat import backend
+from symshape._compat.core import Argument, OpOverload
+from symshape._compat.names import aten
+from symshape.dispatch.call import Call
+from symshape.dispatch.registry import rule, where_lacking
+from symshape.ops._kit.ranges import is_whole
+from symshape.runtime.sizes import on_device
+from symshape.symbolic.terms import Term
+from symshape.tensors.padded.broadcast import broadcast_sizes, expanded
+from symshape.tensors.padded.value import Padded
+
+_OPS = aten.floor_divide, aten.div.Tensor_mode, aten.div.Scalar_mode
+
+
+def _is_inexact(call: Call) -> bool:
+    rounds = call.kwargs.get("rounding_mode", "floor") is not None
+    return rounds and where_lacking(call) and all(map(is_whole, call.args))
+
+
+def _kind(operand: Argument) -> Argument:
+    """A stand-in that promotes as the operand does."""
+    if isinstance(operand, Padded):
+        return operand.data
+    return operand.kind(1) if type(operand) is Term else operand
+
+
+@rule(*_OPS, symbolic=True, always=_is_inexact)
+def divide(op: OpOverload, a: Argument, b: Argument, rounding_mode: str | None = "floor") -> Padded:
+    tensors = [x for x in (a, b) if isinstance(x, Padded)]
+    if not tensors or rounding_mode not in ("floor", "trunc"):
+        return NotImplemented
+    where, dtype = (
+        backend.most_static(x.device for x in tensors),
+        torch.result_type(*map(_kind, (a, b))),
+    )
+    inexact = dtype.is_floating_point or dtype.is_complex or dtype == torch.bool
+    if inexact or not backend.lacks(where, "div"):
+        return NotImplemented
+    if type(b) is int and not b:
+        raise RuntimeError("ZeroDivisionError")
+    sizes = broadcast_sizes(*(x.sizes for x in tensors))
+
+    def lower(operand: Argument) -> Tensor:
+        if isinstance(operand, Padded):
+            data = expanded(operand, sizes).data if operand.ndim else operand.data
+            return backend.move(data, where).to(dtype)
+        if type(operand) is Term:
+            return on_device(operand, where).to(dtype)
+        return torch.full((), operand, dtype=dtype, device=where)
+
+    kernel = backend.floor_divide if rounding_mode == "floor" else backend.divide
+    return Padded(kernel(lower(a), lower(b)), sizes)

@@ -1,0 +1,48 @@
+"""On XLA, every transfer and every op on the host is either gone or in ``Trace.syncs``."""
+
+import pytest
+import torch
+
+import symshape
+from tests.cases import faults
+from tests.support import xla_counts
+
+pytestmark = pytest.mark.xla
+
+DATA = torch.arange(12.0).view(4, 3) - 5
+
+
+def _on_xla(x, dim=None):
+    return x.to("xla") if dim is None else symshape.dynamic(x, dim=dim, max=8, device="xla")
+
+
+def _static_assignment(on):
+    x = on(DATA.clone())
+    x[0], x[:, 1], x[1, 2] = -1, x[3, 2], x.sum()
+    x[2].fill_(x[0, 0] > 0)
+    x[x > 4] = x.min()
+    x.masked_fill_(x == 1, x.max())
+    return x.index_fill(1, on(torch.tensor([0])), x.sum()) + x.clone().fill_(x.max())
+
+
+@pytest.mark.core
+@pytest.mark.parametrize(
+    "program", [faults.scalar_assignment, faults.assignment_through_true, _static_assignment]
+)
+def test_assignment_reads_nothing(program):
+    with xla_counts() as counts, symshape.track(strict=True):
+        result = program(_on_xla)
+    assert counts.transfers == 0
+    assert torch.equal(result.cpu(), program(lambda x, dim=None: x))
+
+
+@pytest.mark.parametrize("rows", [lambda x: x, lambda x: x.t()[1:]], ids=["plain", "view"])
+def test_a_static_op_on_the_host_is_a_sync(rows):
+    x = DATA.to("xla")
+    with symshape.track() as trace:
+        result = torch.special.bessel_j0(rows(x)) + 1
+    [sync] = trace.syncs
+    assert (sync.cause, sync.count) == ("aten::special_bessel_j0", 1)
+    torch.testing.assert_close(result.cpu(), torch.special.bessel_j0(rows(DATA)) + 1)
+    with pytest.raises(symshape.SyncError, match="no kernel"), symshape.track(strict=True):
+        torch.special.bessel_j0(rows(x))
