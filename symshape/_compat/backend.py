@@ -30,6 +30,7 @@ class Backend:
     )
     clamps_indices: bool = False  # out of range, a read is clamped and a write is dropped
     sorts_by_bits: bool = False  # so -0 comes below 0, and some NaNs come first
+    has_float64: bool = True  # if not, its tensors of that dtype hold fewer bits
     lacking: frozenset[str] = frozenset()
 
     def lacks(self, name: str) -> bool:
@@ -65,6 +66,7 @@ _BACKENDS = {
         is_functionalized=xla.FUNCTIONALIZED,
         clamps_indices=True,
         sorts_by_bits=True,
+        has_float64=not xla.NARROWS_FLOATS,
         lacking=_LACKING_ON_XLA,
     ),
 }

@@ -38,13 +38,13 @@ def labelled(x: Tensor, dtype: torch.dtype) -> Tensor:
     return x + x.new_zeros(x.shape, dtype=dtype)
 
 
-def _run(build: Func, dtype: torch.dtype, operands: list[Tensor], *constants: Hashable) -> Tensor:
+def run(build: Func, dtype: torch.dtype, operands: list[Tensor], *constants: Hashable) -> Tensor:
     kinds = tuple((x.shape, x.dtype, x.device) for x in operands)
     result = xla.run_computation(build.__name__, operands, _built(build, kinds, constants))
     return labelled(core.from_functional(result) if core.is_functional(result) else result, dtype)
 
 
-def _op(schema: str, kernel: Func) -> Argument:
+def define(schema: str, kernel: Func) -> Argument:
     name = _library.define(schema)
     _library.impl(name, kernel, "XLA")
     return getattr(torch.ops.symshape, name).default
@@ -54,9 +54,9 @@ def _cast(x: Op, like: Op) -> Op:
     return x.cast(like.shape().dtype)
 
 
-cast = _op(
+cast = define(
     "cast(Tensor x, ScalarType dtype) -> Tensor",
-    lambda x, dtype: _run(_cast, dtype, [x, x.new_zeros((), dtype=dtype)]),
+    lambda x, dtype: run(_cast, dtype, [x, x.new_zeros((), dtype=dtype)]),
 )
 
 
@@ -65,7 +65,7 @@ def _divide(dividend: Op, divisor: Op) -> Op:
 
 
 # Integer division toward zero, of one dtype. torch_xla's own goes through float32.
-divide = _op("divide(Tensor a, Tensor b) -> Tensor", lambda a, b: _run(_divide, a.dtype, [a, b]))
+divide = define("divide(Tensor a, Tensor b) -> Tensor", lambda a, b: run(_divide, a.dtype, [a, b]))
 
 _COMBINE: dict[str, Func] = {
     "assign": lambda old, new: new,
@@ -98,7 +98,7 @@ def _scatter(x: Op, index: Op, source: Op, dim: int, reduce: str) -> Op:
 # XLA's own scatter on every device, for a source of the index's shape. What is out of range is
 # dropped. On a TPU torch_xla would compare and reduce instead, which starts from 0, combines the
 # values of a repeated index, and erases the input if the index has its shape.
-scatter = _op(
+scatter = define(
     "scatter(Tensor x, int dim, Tensor index, Tensor source, str reduce) -> Tensor",
-    lambda x, dim, index, source, reduce: _run(_scatter, x.dtype, [x, index, source], dim, reduce),
+    lambda x, dim, index, source, reduce: run(_scatter, x.dtype, [x, index, source], dim, reduce),
 )

@@ -22,6 +22,7 @@ def _is_set(name: str) -> bool:
 
 BINDINGS = "_XLAC"  # the module
 FUNCTIONALIZED = not _is_set("XLA_DISABLE_FUNCTIONALIZATION")
+NARROWS_FLOATS = _is_set("XLA_USE_BF16") or _is_set("XLA_DOWNCAST_BF16")
 HAS_32_BIT_LONGS = _is_set("XLA_USE_32BIT_LONG")
 HAS_NATIVE_DYNAMIC_SHAPES = bool(os.environ.get("XLA_EXPERIMENTAL"))
 

@@ -38,6 +38,8 @@ def _reporting(run: Callable[[Call], Result], call: Call) -> Result:
     hooks.catch_up()  # torch_xla may have been imported in the block
     if context.is_recorded:
         return run(call)
+    if call.info.written and call.info.name != "aten::copy_" and _writes_to_the_host(call):
+        sync(".cpu()")
     seen, scalars = context.state[_Seen], xla.scalar_reads()
     before = seen.count = xla.host_runs()
     result = run(call)
@@ -46,6 +48,11 @@ def _reporting(run: Callable[[Call], Result], call: Call) -> Result:
         if _is_ours(call, only_scalars=after - before == xla.scalar_reads() - scalars):
             sync(f"{call.info.name}{remedies.ON_THE_HOST}")
     return result
+
+
+def _writes_to_the_host(call: Call) -> bool:
+    """As ``total += loss`` does, with a total on the CPU. No counter tells of that transfer."""
+    return any(x.is_cpu for x in call.tensors) and any(x.is_cpu for x in call.targets())
 
 
 def _is_ours(call: Call, only_scalars: bool) -> bool:

@@ -5,10 +5,11 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from symshape._compat import backend
+from symshape._compat import backend, xla
 from symshape._compat.backend import backend_of, lacks
 from symshape._compat.core import Argument, Func, OpOverload, Result
 from symshape._compat.names import aten
+from symshape._compat.trees import tensors_in
 from symshape.dispatch.registry import annotation, function, intercept, rule, where_lacking
 from symshape.ops._kit.ranges import is_whole, keeps_range, range_of_value
 from symshape.ops._kit.true_size import plain_copy, read_to_host
@@ -68,6 +69,16 @@ def copy_into_host(op: OpOverload, x: Tensor, source: Tensor, non_blocking: bool
         return NotImplemented
     store(x, copy_from(op, unwrap(x), Padded(read_to_host(source, ".cpu()"))).data)
     return x
+
+
+@function("torch.tensor", "torch.as_tensor", "torch.asarray", Tensor.new_tensor)
+def from_tensors(func: Func, *args: Argument, **options: Argument) -> Result:
+    """torch reads each tensor of a list with every mode off."""
+    if xla.is_imported():
+        listed = tensors_in([x for x in (*args, *options.values()) if isinstance(x, list | tuple)])
+        if any(_leaves_device(x, backend.CPU) for x in listed):
+            sync("a list of tensors")
+    return NotImplemented
 
 
 @function(Tensor.cpu)

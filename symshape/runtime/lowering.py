@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 import torch
 from torch import Tensor
 
-from symshape._compat import backend
+from symshape._compat import backend, doubles
 from symshape.symbolic.evaluate import OPERATORS, Handlers, interpret
 from symshape.symbolic.terms import Term
 
@@ -60,5 +60,10 @@ _HANDLERS: Handlers = {
 }
 
 
-def lower(value: Term, lookup: Callable[[str], Tensor]) -> Tensor:
-    return interpret(value, _HANDLERS, lookup)
+_WITHOUT_FLOAT64 = {name: doubles.deferring(name, handler) for name, handler in _HANDLERS.items()}
+
+
+def lower(value: Term, lookup: Callable[[str], Tensor], where: torch.device) -> Tensor:
+    if backend.backend_of(where).has_float64:
+        return interpret(value, _HANDLERS, lookup)
+    return doubles.settled(interpret(value, _WITHOUT_FLOAT64, lookup))

@@ -39,6 +39,7 @@ _REMEDIES = {
     "reshape": "It is a view only at some sizes. Call contiguous() first.",
     "adopting a computed tensor": "Enter the block before torch_xla.sync() or a read computes it.",
     "expand": "Its gradient depends on whether a size is 1. Let the next op broadcast instead.",
+    "a list of tensors": "Write torch.stack, which keeps them on the device.",
     "out=": "Leave out= out, and use the op's result.",
 }
 ON_THE_HOST = " on the host"  # ends the cause for an op that the device does not have

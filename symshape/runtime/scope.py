@@ -196,6 +196,6 @@ class Scope(Knowledge):
         found = cache.get((value, where))
         if found is None:
             found = cache[value, where] = lowering.lower(
-                value, lambda name: backend.move(self.variables[name].value, where)
+                value, lambda name: backend.move(self.variables[name].value, where), where
             )
         return found

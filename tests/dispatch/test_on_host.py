@@ -46,3 +46,23 @@ def test_a_static_op_on_the_host_is_a_sync(rows):
     torch.testing.assert_close(result.cpu(), torch.special.bessel_j0(rows(DATA)) + 1)
     with pytest.raises(symshape.SyncError, match="no kernel"), symshape.track(strict=True):
         torch.special.bessel_j0(rows(x))
+
+
+@pytest.mark.parametrize(
+    "read", [lambda total: torch.zeros(2).add_(total), lambda total: torch.tensor([total, total])]
+)
+def test_a_transfer_inside_torch_is_a_sync(read):
+    with symshape.track() as trace:
+        result = read(DATA.to("xla").sum())
+    assert len(trace.syncs) == 1 and result.tolist() == [DATA.sum()] * 2
+
+
+@pytest.mark.parametrize("last", [torch.neg, torch.special.bessel_j0], ids=["compiled", "op by op"])
+def test_capture_replays_the_builders_kernels_and_ops_on_the_host(last):
+    def step(x):
+        places = (x > 0).nonzero()
+        return last(x[0].scatter_reduce(0, places[:, 1], (places[:, 0] // 2).float(), "amax"))
+
+    captured = symshape.capture(step)
+    for data in DATA, DATA + 3:
+        torch.testing.assert_close(captured(data.to("xla")).cpu(), step(data))

@@ -158,6 +158,7 @@ def write(w):
             f"{name}[{name} > {value}] = {value}",
             f"{name}[{name} < {value}] *= -1",
             f"{name}[..., {w.number(-2, 2)}] = {value}",
+            f"{name}[..., {w.number(-2, 2)}] = {name}.detach().sum()",
             f"{name} += {w.pick()[0]}.clone()",
             f"torch.neg({name}.clone(), out={name})",
         ]

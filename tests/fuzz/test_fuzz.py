@@ -6,6 +6,7 @@
 import math
 import os
 import random
+from contextlib import contextmanager, nullcontext
 
 import pytest
 import torch
@@ -51,6 +52,28 @@ def test_the_poison_reaches_a_rule(x):
     assert all(total.isnan() for total in (*made, written))
 
 
+@contextmanager
+def reads_are_reported(trace, line):
+    """By XLA's own metrics, a line that transfers or runs an op on the host records a sync."""
+    from torch_xla.debug import metrics
+
+    metrics.clear_all()
+    before = sum(sync.count for sync in trace.syncs)
+    yield
+    on_host = metrics.executed_fallback_ops()
+    if on_host or metrics.metric_data("TransferFromDeviceTime"):
+        assert sum(sync.count for sync in trace.syncs) > before, f"{line} reads, for {on_host}"
+
+
+@pytest.mark.xla
+def test_an_unreported_read_would_be_caught():
+    x = torch.ones(2).to("xla")
+    with symshape.track() as trace:
+        pass
+    with pytest.raises(AssertionError), reads_are_reported(trace, "x.cpu()"):
+        x.cpu()
+
+
 def check(writer, early, device, padding):
     source = "\n".join([*writer.lines[:early], "# track", *writer.lines[early:]])
     try:
@@ -61,9 +84,10 @@ def check(writer, early, device, padding):
         except RuntimeError:
             made = False
         early = early if made else 1  # views that stock torch_xla cannot make go in the block
-        with symshape.track(padding=padding):
+        with symshape.track(padding=padding) as trace:
             for line in writer.lines[early:]:
-                exec(line, scope)
+                with reads_are_reported(trace, line) if device == "xla" else nullcontext():
+                    exec(line, scope)
             tensors = [scope[name] for name in writer.names]
             layouts = [(list(t.stride()), t.storage_offset()) for t in tensors]
             with torch.no_grad():

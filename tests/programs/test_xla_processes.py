@@ -8,8 +8,9 @@ from pathlib import Path
 import pytest
 
 PROCESSES = {
-    "XLA_USE_BF16=1": "indices_with_bfloat16_everywhere exact_indices no_floats_in_the_graph",
-    "XLA_DOWNCAST_BF16=1": "exact_indices",
+    "XLA_USE_BF16=1": "indices_with_bfloat16_everywhere exact_indices no_floats_in_the_graph "
+    "exact_sizes_from_floats",
+    "XLA_DOWNCAST_BF16=1": "exact_indices exact_sizes_from_floats",
     "XLA_USE_32BIT_LONG=1": "selection_with_32_bit_longs exact_indices mean_and_gradient",
     "CPU_NUM_DEVICES=1": "training_under_launch",
     "CPU_NUM_DEVICES=2": "sharding",

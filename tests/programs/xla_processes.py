@@ -1,5 +1,6 @@
 """Programs that need a process of their own: ``python -m tests.programs.xla_processes NAME...``."""
 
+import math
 import re
 import sys
 
@@ -30,6 +31,17 @@ def exact_indices():
     torch.manual_seed(0)
     mask, repeats = torch.rand(40, 30) < 0.7, torch.tensor([301, 0, 2])
     assert_matches_eager(_indices, mask, repeats, device="xla", rtol=0, atol=0)
+
+
+def exact_sizes_from_floats():
+    def sizes(mask):
+        n = mask.nonzero().shape[0]
+        found = [torch.sym_int(n * 0.15), math.ceil(n / 7), round(n / 8), math.floor(n**0.5 * 9)]
+        found += [torch.sym_int(torch.sym_max(n * 0.1, 3.5)), torch.sym_int(n * 0.3 - 0.1)]
+        return [torch.ones(size, dtype=torch.int32, device=mask.device) for size in found]
+
+    for count in (980, 1140, 1148, 1190):
+        assert_matches_eager(sizes, torch.arange(1200) < count, device="xla")
 
 
 def no_floats_in_the_graph():
