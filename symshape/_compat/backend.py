@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from symshape._compat import computations, core, launching, xla
+from symshape._compat.transforms import no_func_transforms
 
 CPU = torch.device("cpu")
 
@@ -92,7 +93,7 @@ def unobserved() -> Iterator[None]:
     functions = [core.pop_function_mode() for _ in range(core.function_mode_count())]
     dispatches = [core.pop_dispatch_mode() for _ in core.dispatch_modes()]
     try:
-        with core.excluding_functionalize(False):
+        with core.excluding_functionalize(False), no_func_transforms():
             yield
     finally:
         for mode in reversed(dispatches):

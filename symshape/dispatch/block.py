@@ -7,6 +7,7 @@ import dataclasses
 from collections.abc import Iterator
 
 from symshape._compat import hooks, launching
+from symshape._compat.transforms import uncompiled
 from symshape.dispatch import native
 from symshape.dispatch.modes import Tracking
 from symshape.dispatch.reentry import new_scope
@@ -54,7 +55,7 @@ def block(options: Options) -> Iterator[Trace]:
 def opened(context: Context) -> Iterator[Trace]:
     """The outermost block of a thread."""
     try:
-        with launching.tracing(), hooks.in_force(), Tracking(context):
+        with launching.tracing(), hooks.in_force(), uncompiled, Tracking(context):
             try:
                 with _recording(context, context.options) as trace:
                     yield trace

@@ -17,7 +17,7 @@ from symshape.runtime.numbers import SYMBOLIC
 from symshape.tensors.tensor import GradTracked, Tracked, is_forgotten_view, layout_of, tracked
 
 _SEQUENCES = (list, tuple)
-_PLAIN_VALUES = {int, float, bool, type(None), str, torch.dtype, torch.layout}
+_PLAIN_VALUES = {int, float, bool, type(None), str, torch.dtype}
 
 
 class Call:
@@ -33,6 +33,7 @@ class Call:
         "needs_rule",
         "numbers",
         "row_major",
+        "sparse",
         "tensors",
         "tracked",
         "tracks_grad",
@@ -47,6 +48,7 @@ class Call:
         self.tracks_grad = False  # gradients of the results need tracking
         self.backend = EAGER  # of the device that it runs on
         self.row_major = True  # every tensor is
+        self.sparse = False  # some tensor is, or the result will be
         self._has_views = False  # some plain tensor is a view, on a device with no strides
         self._survey(args)
         if kwargs:
@@ -77,13 +79,17 @@ class Call:
                     self.backend = found
                 if not found.has_strides:
                     self._has_views |= core.base_of(value) is not None
-                elif self.row_major and value.layout is torch.strided:
+                elif value.layout is not torch.strided:
+                    self.sparse = True
+                elif self.row_major:
                     is_plain = value.is_contiguous() and 1 not in value.shape
                     self.row_major = is_plain or layout_of(value).is_standard
             elif kind in _SEQUENCES:
                 self._survey(value)
             elif kind in SYMBOLIC:
                 self.numbers = self.dynamic = self.tracks_grad = True
+            elif kind is torch.layout:
+                self.sparse |= value is not torch.strided
             elif kind is torch.device and backend_of(value).compiles_per_shape:
                 self.backend = backend_of(value)
 

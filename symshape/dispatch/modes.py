@@ -11,12 +11,13 @@ from torch.overrides import TorchFunctionMode
 
 from symshape._compat import core, xla
 from symshape._compat.core import Args, Argument, Func, Kwargs, OpOverload, Result, Types
-from symshape._compat.names import Unavailable
-from symshape.dispatch import native
+from symshape._compat.names import Unavailable, aten
+from symshape._compat.transforms import is_transformed, is_wrapper, never_compiled
+from symshape.dispatch import native, transformed
 from symshape.dispatch.mutation import Rebind
 from symshape.dispatch.overloads import info_of
 from symshape.dispatch.plain_numbers import read_numbers
-from symshape.dispatch.queries import QUERIES
+from symshape.dispatch.queries import QUERIES, plain_sizes
 from symshape.dispatch.registry import FUNCTIONS
 from symshape.dispatch.routes import dispatch
 from symshape.runtime.context import Context, active, here, local, refusal
@@ -47,11 +48,14 @@ class DispatchMode(core.TorchDispatchMode):
         super().__init__()
         self.context = context
 
+    @never_compiled
     def __torch_dispatch__(
         self, op: OpOverload, types: Types, args: Args = (), kwargs: Kwargs | None = None
     ) -> Result:
         if (query := _QUERIES.get(id(op))) and type(args[0]) is Tracked:
             return query(*args)
+        if query and op is aten.size.default and is_wrapper(args[0]):
+            return plain_sizes(args[0])
         if types and _any_foreign(types, "__torch_dispatch__"):
             return NotImplemented  # another subclass goes first, and its inner ops come back here
         context, outer = self.context, local.context
@@ -71,6 +75,7 @@ class FunctionMode(TorchFunctionMode):
         super().__init__()
         self.context = context
 
+    @never_compiled
     def __torch_function__(
         self, func: Func, types: Types, args: Args = (), kwargs: Kwargs | None = None
     ) -> Result:
@@ -82,7 +87,10 @@ class FunctionMode(TorchFunctionMode):
             if types and _any_foreign(types, "__torch_function__"):
                 return func(*args, **kwargs)
             with core.no_subclass_functions():
-                result = _call(func, types, args, kwargs)
+                if is_transformed() or func is torch.autograd.grad:  # as the last step of vjp
+                    result = transformed.call(_call, func, types, args, kwargs)
+                else:
+                    result = _call(func, types, args, kwargs)
                 if type(result) is GradTracked:  # torch.autograd.backward passes no function mode
                     track_backward_from(result.grad_fn, self.context.scope)
                 elif type(result) is torch.SymInt and is_ours(result):  # made in C++

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import torch
 
+from symshape._compat import core
 from symshape._compat.core import Func, OpOverload
 from symshape._compat.names import aten
 from symshape.layouts.layout import dense_order
@@ -11,7 +12,9 @@ from symshape.runtime.context import using
 from symshape.runtime.symint import to_symint
 from symshape.runtime.syncs import read
 from symshape.symbolic.terms import Dim
-from symshape.tensors.tensor import Tracked, contiguity
+from symshape.tensors.tensor import Tracked, contiguity, layout_of
+
+PLAIN_SIZES = "a C++ op that takes plain sizes"  # as the cause of a sync
 
 
 def _plain(tensor: Tracked, entry: Dim) -> int:
@@ -20,7 +23,13 @@ def _plain(tensor: Tracked, entry: Dim) -> int:
         return entry
     with using(tensor._scope) as context:
         term = context.scope.term_from(tensor._scope, entry)
-        return read(term, "a C++ op that takes plain sizes")
+        return read(term, PLAIN_SIZES)
+
+
+def plain_sizes(wrapper: torch.Tensor) -> list[int]:
+    """Of a transform's wrapper. This is the one question that it passes on."""
+    with core.no_functions(), using():
+        return [read(size, PLAIN_SIZES) for size in layout_of(wrapper).sizes]
 
 
 def _strides(tensor: Tracked) -> list[int]:

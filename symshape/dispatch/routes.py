@@ -12,7 +12,16 @@ from symshape._compat import core
 from symshape._compat.core import Args, Func, Kwargs, Result
 from symshape._compat.names import Unavailable
 from symshape._compat.trees import tensors_in
-from symshape.dispatch import elementwise, fallback, mutation, on_host, overlap, rollback, rules
+from symshape.dispatch import (
+    elementwise,
+    fallback,
+    mutation,
+    on_host,
+    overlap,
+    rollback,
+    rules,
+    sparse,
+)
 from symshape.dispatch.call import Call
 from symshape.dispatch.overloads import OpInfo
 from symshape.dispatch.registry import ENTRIES, Route, Test, unconditionally
@@ -123,6 +132,9 @@ _ACCUMULATING = {"aten::detach", "aten::clone", "aten::new_empty_strided"}
 
 def dispatch(info: OpInfo, args: Args, kwargs: Kwargs) -> Result:
     call = Call(info, args, kwargs)
+    if call.sparse:
+        guards = info.written and rollback.is_needed()
+        return rollback.guarded(call, sparse.run) if guards else sparse.run(call)
     values = _annotations(call)
     if info.written:
         result = _write(call)

@@ -48,6 +48,7 @@ from symshape.ops import (  # noqa: F401
     splitting,
     statistics,
     subscripts,
+    transforms,
     views,
     xla_functions,
 )

@@ -17,6 +17,7 @@ from symshape.ops._kit.broadcasting import shared_size
 from symshape.ops._kit.buffers import at_capacity, cut_to
 from symshape.ops._kit.composite import composite
 from symshape.ops._kit.reducing import MEAN, NONE, reduced
+from symshape.ops._kit.reverse_only import ReverseOnly
 from symshape.runtime.capacity import capacities_of
 from symshape.runtime.checks import require, require_all
 from symshape.runtime.sizes import to_terms
@@ -80,7 +81,7 @@ def _losses_and_gradient(
     return -likelihoods.squeeze(1), gradient[:-1]
 
 
-class _ByRecursion(torch.autograd.Function):
+class _ByRecursion(ReverseOnly):
     """For static tensors on XLA, which would run torch's own kernel on the host."""
 
     @staticmethod

@@ -14,6 +14,7 @@ from symshape._compat.backend import backend_of
 from symshape._compat.core import Argument, Func, OpOverload, Result
 from symshape._compat.names import aten
 from symshape.dispatch import fallback
+from symshape.dispatch.modes import watched
 from symshape.dispatch.registry import function, intercept
 from symshape.ops._kit.numbers import as_symints
 from symshape.ops._kit.true_size import plain_copy, read_to_host
@@ -159,11 +160,11 @@ def pickled(func: Func, x: Tensor, protocol: int) -> Result:
 
 @function(Tensor.__deepcopy__)
 def deep_copy(func: Func, x: Tensor, memo: dict[int, object]) -> Result:
-    if type(x) is not Tracked or not x.is_leaf:  # torch refuses the latter
+    if not isinstance(x, Reentrant) or not x.is_leaf:  # torch refuses the latter
         return NotImplemented
     result = memo[id(x)] = _detached_copy(x, "copy.deepcopy")
     if x.grad is not None:
-        result.grad = copy.deepcopy(x.grad, memo)
+        result.grad = watched(copy.deepcopy, x.grad, memo)
     return result
 
 

@@ -12,11 +12,14 @@ from torch import Tensor
 
 from symshape._compat import backend, core
 from symshape._compat.core import Ctx, Result
+from symshape._compat.transforms import in_func_transform, is_differentiated
 from symshape.errors import SymShapeError
 from symshape.layouts.layout import dense
+from symshape.ops._kit.buffers import cut_to
 from symshape.runtime.capacity import prepare_for, reserve
 from symshape.runtime.context import active, refusal, untracked, using
 from symshape.runtime.symbols import new_symbol
+from symshape.runtime.symint import to_symints
 from symshape.runtime.syncs import read
 from symshape.symbolic import terms
 from symshape.symbolic.terms import Dim
@@ -69,6 +72,10 @@ def dynamic(tree: Any, *, dim: int, max: int, device: str | torch.device | None 
             where = tensor.device if device is None else target
             if id(tensor) not in chosen:
                 return tensor.to(where)
+            if in_func_transform() or is_differentiated(tensor):
+                sizes = replaced(layout_of(tensor).sizes, dim, symbol)
+                prepare_for(where, sizes)
+                return cut_to(tensor.to(where), to_symints(sizes))
             return _Pad.apply(tensor, dim, symbol, where)
 
         result = _map_tensors(convert, tree)

@@ -18,6 +18,7 @@ from symshape.ops._kit.composite import composite
 from symshape.ops._kit.dtypes import for_summing
 from symshape.ops._kit.images import formatted_like
 from symshape.ops._kit.reducing import reduced_sizes, true_mean
+from symshape.ops._kit.reverse_only import ReverseOnly
 from symshape.runtime.checks import require
 from symshape.symbolic.terms import Dim
 from symshape.tensors.padded.broadcast import agree
@@ -116,7 +117,7 @@ def layer_norm_backward(
     return results
 
 
-class _LayerNorm(torch.autograd.Function):
+class _LayerNorm(ReverseOnly):
     """One op each way. torch_xla would break it up, with plain sizes, above any mode."""
 
     @staticmethod

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import collections
+import weakref
 from collections.abc import Sequence
 
 import torch
@@ -21,7 +21,7 @@ from symshape.layouts import views
 from symshape.layouts.layout import Layout, dense, dense_order, extent, is_empty
 from symshape.runtime import judge
 from symshape.runtime.capacity import reserve
-from symshape.runtime.context import here, refusal, untracked
+from symshape.runtime.context import refusal, untracked
 from symshape.runtime.sizes import Size, to_term, to_terms
 from symshape.runtime.symbols import simplify
 from symshape.runtime.symint import to_symints
@@ -41,12 +41,8 @@ from symshape.tensors.tensor import (
     wrap,
 )
 
-
-class _Exposed(collections.deque[tuple[torch.UntypedStorage, Tensor]]):
-    """The storages that were last handed out, each with its tensor."""
-
-    def __init__(self) -> None:
-        super().__init__(maxlen=2)
+# What untyped_storage() has handed out and someone still holds, by the id of the memory's key.
+_handed_out: weakref.WeakValueDictionary[int, torch.UntypedStorage] = weakref.WeakValueDictionary()
 
 
 def _is_native(op: OpOverload, *args: Argument, **kwargs: Argument) -> bool:
@@ -164,8 +160,8 @@ def set_storage(
     sizes: Argument = None,
     strides: Argument = None,
 ) -> Result:
-    source = next((t for exposed, t in reversed(here().state[_Exposed]) if exposed is memory), None)
-    if source is None:
+    storage = getattr(memory, "stands_for", None)
+    if storage is None:
         if not backend_of(memory.device).has_strides or core.has_no_data(memory):
             raise refusal(
                 "calls set_ with a storage that symshape cannot trace to a tensor.\n"
@@ -173,8 +169,7 @@ def set_storage(
             )
         if _is_native(op, x, offset, sizes, strides):
             return NotImplemented
-        source = torch.empty(0, dtype=x.dtype, device=memory.device).set_(memory)
-    storage = storage_of(source)
+        storage = storage_of(torch.empty(0, dtype=x.dtype, device=memory.device).set_(memory))
     sizes = (storage.nbytes // x.element_size(),) if sizes is None else to_terms(sizes)
     strides = to_terms(strides or ()) or dense(sizes).strides
     layout = views.as_strided(judge, dense(()), sizes, strides, to_term(offset))
@@ -253,9 +248,22 @@ def untyped_storage(func: Func, x: Tensor) -> Result:
     if type(x) is not Tracked and backend_of(x.device).has_strides:
         return NotImplemented
     with untracked():
-        source = tracked(x)
-        memory = source._storage.buffer.untyped_storage()
-    here().state[_Exposed].append((memory, source))
+        storage = storage_of(x)
+        if storage.owner is not None and storage.backend.has_strides:
+            return storage.buffer.untyped_storage()
+        if (memory := _handed_out.get(id(storage.key))) is None:
+            memory = _handed_out[id(storage.key)] = _stand_in(storage)
+    return memory
+
+
+def _stand_in(storage: Storage) -> torch.UntypedStorage:
+    """A storage object that keeps ours alive. The buffer's own would make that a cycle."""
+    buffer = storage.buffer
+    if storage.backend.has_strides and storage.backend.has_values:
+        memory = buffer.untyped_storage()[:]
+    else:
+        memory = buffer.new_empty(buffer.shape).untyped_storage()
+    vars(memory).update(stands_for=storage, key=storage.key)
     return memory
 
 

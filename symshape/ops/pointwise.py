@@ -12,6 +12,7 @@ from symshape._compat import core
 from symshape._compat.backend import lacks
 from symshape._compat.core import Argument, Func, OpOverload, Result
 from symshape._compat.names import aten
+from symshape._compat.transforms import in_func_transform
 from symshape.dispatch.registry import annotation, function, pointwise, rule, where_lacking
 from symshape.ops._kit.broadcasting import common_sizes, stretch
 from symshape.ops._kit.composite import composite, is_dynamic_with_gradient
@@ -78,7 +79,7 @@ _SPELLINGS = {
 
 @function(*_SPELLINGS)
 def elementwise(func: Func, *args: Argument, **kwargs: Argument) -> Result:
-    if Tracked not in map(type, args) or not core.any_requires_grad(*args):
+    if not (Tracked in map(type, args) or in_func_transform()) or not core.any_requires_grad(*args):
         return NotImplemented
     tensors = [arg for arg in args if isinstance(arg, Tensor)]
     if len(tensors) < 2 or not any(map(is_dynamic, tensors)):

@@ -25,6 +25,7 @@ from symshape.ops._kit.composite import (
     needs_gradient,
 )
 from symshape.ops._kit.reducing import logaddexp
+from symshape.ops._kit.reverse_only import ReverseOnly
 from symshape.tensors.padded.broadcast import agree
 from symshape.tensors.padded.value import Padded, along
 from symshape.tensors.tensor import layout_of
@@ -81,7 +82,7 @@ _SCANS = ("cumsum", "cummax", "cummin", "logcumsumexp")
 composite_with_func(*_SCANS, when=is_dynamic_with_gradient)(zero_padded)
 
 
-class _Cumprod(torch.autograd.Function):
+class _Cumprod(ReverseOnly):
     """Under a dispatch mode, torch's own backward loops over the dimension in quadratic time."""
 
     @staticmethod

@@ -14,6 +14,7 @@ from symshape.dispatch.registry import rule
 from symshape.ops._kit.composite import composite, is_dynamic_with_gradient
 from symshape.ops._kit.dtypes import require_inexact
 from symshape.ops._kit.reducing import Dims, reduced_dims, reduced_sizes, true_mean
+from symshape.ops._kit.reverse_only import ReverseOnly
 from symshape.tensors.padded.value import Padded
 
 
@@ -39,7 +40,7 @@ def spread(
     return Padded(result, sizes)
 
 
-class _Spread(torch.autograd.Function):
+class _Spread(ReverseOnly):
     """A variance, or its root, with eager's gradient even where no degree of freedom is left."""
 
     @staticmethod

@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from symshape._compat import core, narrow_longs, xla
 from symshape._compat.core import Args, Func, Kwargs
+from symshape._compat.transforms import no_func_transforms
 from symshape.errors import SymShapeError
 from symshape.runtime.records import Variable
 from symshape.runtime.scope import Extensions, Handle, Scope
@@ -95,7 +96,12 @@ def untracked() -> Iterator[None]:
     modes, context = core.dispatch_modes(), active()
     first = next((at for at, mode in enumerate(modes) if _context_of(mode)), len(modes))
     recorded = context is not None and context.is_recorded
-    with core.no_functions(), core.excluding_functionalize(recorded), core.no_autograd():
+    with (
+        core.no_functions(),
+        core.excluding_functionalize(recorded),
+        core.no_autograd(),
+        no_func_transforms(),
+    ):
         for _ in modes[first:]:
             core.pop_dispatch_mode()
         try:

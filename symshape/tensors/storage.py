@@ -87,7 +87,15 @@ class Storage:
         if self.owner is None:
             self.buffer = value
         else:
-            self.buffer.copy_(value)
+            self.buffer.copy_(fit(value, self.buffer.shape))
+
+    def as_plain_memory(self, home: Layout) -> Tensor:
+        """From now on be memory that plain tensors can alias. ``home`` has the true numbers."""
+        if self.owner is None:
+            data = fit(self.buffer, home.sizes)
+            self.buffer = data.new_empty_strided(home.sizes, home.strides).copy_(data)
+            self.owner = weakref.ref(self.buffer.detach())  # which no one holds
+        return self.buffer
 
     def copy(self) -> Storage:
         home, buffer = self.current()

@@ -11,12 +11,14 @@ from torch import Tensor
 from symshape._compat import core
 from symshape._compat.backend import backend_of
 from symshape._compat.core import Args, Argument, Func, Kwargs, OpOverload, Result, Types
+from symshape._compat.transforms import in_func_transform, innermost, is_wrapper, never_compiled
 from symshape._compat.trees import leaves
 from symshape.layouts import views
 from symshape.layouts.layout import Layout, dense, is_ordered
 from symshape.runtime.context import here, local
 from symshape.runtime.numbers import SymNumber
 from symshape.runtime.scope import Handle, Reentry, Scope
+from symshape.runtime.sizes import to_term, to_terms
 from symshape.runtime.symint import to_symint
 from symshape.tensors.forgotten import Replayed, replayed_view
 from symshape.tensors.padded.value import Padded
@@ -31,6 +33,7 @@ class Reentrant(Tensor):
     _scope: Scope | None
 
     @classmethod
+    @never_compiled
     def __torch_function__(
         cls, func: Func, types: Types, args: Args = (), kwargs: Kwargs | None = None
     ) -> Result:
@@ -72,6 +75,7 @@ class Tracked(Reentrant):
     _shape: torch.Size | None
 
     @classmethod
+    @never_compiled
     def __torch_dispatch__(  # type: ignore[override]
         cls, op: OpOverload, types: Types, args: Args = (), kwargs: Kwargs | None = None
     ) -> Result:
@@ -170,7 +174,19 @@ def scope_of(tensor: object) -> Scope | None:
 
 def is_dynamic(tensor: object) -> bool:
     """Whether any of its sizes is symbolic."""
-    return type(tensor) is Tracked and tensor._layout.is_dynamic
+    if type(tensor) is Tracked:
+        return tensor._layout.is_dynamic
+    return in_func_transform() and _wraps_tracked(tensor) and _wrapped_layout(tensor).is_dynamic  # type: ignore[arg-type]
+
+
+def _wraps_tracked(tensor: object) -> bool:
+    return type(tensor) is Tensor and type(innermost(tensor)) is Tracked
+
+
+def _wrapped_layout(wrapper: Tensor) -> Layout:
+    with core.no_functions():
+        sizes, strides, offset = wrapper.shape, wrapper.stride(), wrapper.storage_offset()
+    return Layout(to_terms(sizes), to_terms(strides), to_term(offset))
 
 
 def track_grad(tensor: Tensor) -> None:
@@ -197,6 +213,10 @@ def layout_of(tensor: Tensor) -> Layout:
         if scope is None or scope is local.context.scope:  # type: ignore[union-attr]
             return tensor._layout
         return here().scope.layout_from(scope, tensor._layout)
+    if in_func_transform() and is_wrapper(tensor):
+        return _wrapped_layout(tensor)
+    if tensor.layout is not torch.strided:
+        return dense(tuple(tensor.shape))
     if backend_of(tensor.device).has_strides:
         return _static_layout(tuple(tensor.shape), tensor.stride(), tensor.storage_offset())
     replayed = _replayed(tensor)
@@ -205,7 +225,7 @@ def layout_of(tensor: Tensor) -> Layout:
 
 def _replayed(view: Tensor) -> Replayed | None:
     base = core.base_of(view)
-    if base is None or backend_of(view.device).has_strides:
+    if base is None or backend_of(view.device).has_strides or is_wrapper(view):
         return None
     was_rebound = view.untyped_storage() is not memory_key(base)  # through `base.data`
     return None if was_rebound else replayed_view(view, base)

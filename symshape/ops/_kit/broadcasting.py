@@ -12,9 +12,11 @@ import torch
 from torch import Tensor
 
 from symshape._compat.core import Argument, Ctx, Result
+from symshape._compat.transforms import is_transformed
 from symshape.layouts.layout import dense_order
 from symshape.runtime.sizes import Size, holds, to_terms
 from symshape.runtime.symint import to_symint, to_symints
+from symshape.runtime.syncs import decide
 from symshape.symbolic.terms import Term, eq
 from symshape.tensors.padded.broadcast import agree, broadcast_sizes
 from symshape.tensors.tensor import layout_of
@@ -49,6 +51,12 @@ def stretch(x: Tensor, sizes: Sequence[Size]) -> Tensor:
         for dim, (old, new) in enumerate(zip(own, wanted))
         if old not in (1, new) and Term in (type(old), type(new)) and not holds(eq(old, new))
     ]
+    if is_transformed():  # which `_Stretch` has no rules for, so the choice is made on the host
+        for dim in dims:
+            if not decide(eq(own[dim], wanted[dim]), "broadcasting"):
+                agree(own[dim], 1)
+                x = x.narrow(dim, 0, 1)
+        return x
     target = [to_symint(wanted[dim] if dim in dims else own[dim]) for dim in range(len(own))]
     return _Stretch.apply(x, target, dims) if dims else x
 

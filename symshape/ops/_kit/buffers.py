@@ -11,7 +11,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from symshape._compat.core import Argument, Ctx, Func, OpOverload, Result
+from symshape._compat.core import Args, Argument, Ctx, Func, OpOverload, Result
+from symshape._compat.transforms import is_transformed
 from symshape._compat.trees import map_values
 from symshape.dispatch import probe
 from symshape.dispatch.registry import rule, unconditionally
@@ -40,7 +41,36 @@ class _Resize(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Ctx, grad: Tensor) -> Result:
-        return _Resize.apply(grad, ctx.sizes, None), None, None
+        return _resize(grad, ctx.sizes, None), None, None
+
+
+class _TransformedResize(torch.autograd.Function):
+    """The same in the form that transforms need, which takes torch much longer to call."""
+
+    @staticmethod
+    def forward(x: Tensor, sizes: Sequence[Size], fill: Tensor | None) -> Tensor:
+        return torch.ops.symshape.resized(x, sizes, fill)
+
+    @staticmethod
+    def setup_context(ctx: Ctx, inputs: Args, output: Tensor) -> None:
+        ctx.sizes, ctx.new_sizes = list(inputs[0].shape), inputs[1]
+
+    backward = staticmethod(_Resize.backward)
+
+    @staticmethod
+    def jvp(ctx: Ctx, tangent: Tensor, *others: Tensor | None) -> Tensor:
+        return _resize(tangent, ctx.new_sizes, None)
+
+    @staticmethod
+    def vmap(info: Argument, dims: Args, x: Tensor, sizes: Args, fill: Tensor | None) -> Result:
+        if dims[2] is not None:
+            fill = fill.movedim(dims[2], 0)[(slice(None), *[None] * (len(sizes) + 1 - fill.dim()))]  # type: ignore[union-attr]
+        x = x.expand(info.batch_size, *x.shape) if dims[0] is None else x.movedim(dims[0], 0)
+        return _resize(x, [info.batch_size, *sizes], fill), 0
+
+
+def _resize(x: Tensor, sizes: Sequence[Size], fill: Tensor | None) -> Tensor:
+    return (_TransformedResize if is_transformed() else _Resize).apply(x, sizes, fill)
 
 
 def at_capacity(x: Tensor, fill: Tensor | None = None, sizes: Sequence[Size] = ()) -> Tensor:
@@ -52,14 +82,14 @@ def at_capacity(x: Tensor, fill: Tensor | None = None, sizes: Sequence[Size] = (
     if not is_dynamic(x):
         return x
     shape = capacities_of(to_terms([*x.shape[: x.dim() - len(sizes)], *sizes]))
-    return _Resize.apply(x, list(shape), fill)
+    return _resize(x, list(shape), fill)
 
 
 def cut_to(buffer: Tensor, sizes: Sequence[Size]) -> Tensor:
     """The true entries of a result, whose first dimensions have ``sizes``."""
     if all(type(size) is int for size in sizes):
         return buffer
-    return _Resize.apply(buffer, [*sizes, *buffer.shape[len(sizes) :]], None)
+    return _resize(buffer, [*sizes, *buffer.shape[len(sizes) :]], None)
 
 
 def zero_padded(func: Func, input: Tensor, *args: Argument, **options: Argument) -> Result:

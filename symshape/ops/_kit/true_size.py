@@ -8,6 +8,8 @@ import torch
 from torch import Tensor
 
 from symshape._compat.core import Ctx, Result
+from symshape._compat.names import Unavailable
+from symshape._compat.transforms import is_differentiated
 from symshape.dispatch import fallback
 from symshape.dispatch.modes import track_backward_from
 from symshape.runtime.context import here, untracked
@@ -21,6 +23,8 @@ class Boundary(torch.autograd.Function):
 
     @staticmethod
     def across(x: Tensor, make_copy: Callable[[], Tensor]) -> Tensor:
+        if is_differentiated(x):
+            raise Unavailable("a plain copy has no rule for torch.func or forward-mode AD")
         if not (torch.is_grad_enabled() and x.requires_grad):
             return make_copy()
         result = Boundary.apply(x, make_copy)

@@ -1,0 +1,119 @@
+"""Private names of ``torch.func``, forward-mode AD and ``torch.compile``."""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+import threading
+from collections.abc import Iterator
+from typing import TypeVar
+
+from torch import Tensor
+from torch.autograd import forward_ad
+
+from symshape._compat.core import Func
+from symshape._compat.names import private
+
+F = TypeVar("F", bound=Func)
+
+in_func_transform = private("torch._C", "_are_functorch_transforms_active")
+no_func_transforms = private("torch._C", "_DisableFuncTorch")
+_is_wrapper = private("torch._C", "_functorch.is_functorch_wrapped_tensor")
+_is_batched = private("torch._C", "_functorch.is_batchedtensor")
+_frames = private("torch._C", "_dynamo.eval_frame")
+_unwrapped = private("torch._C", "_functorch.get_unwrapped")
+
+# What C++ says on asking a transform's tensor for plain sizes, which it cannot pass on to Python.
+_COMPLAINTS = (
+    "with symbolic sizes/strides",
+    "SymIntArrayRef expected to contain only concrete",
+    "Expected IntList but got GenericList",
+    "cannot access PyObject for Tensor",
+)
+
+
+def in_forward_ad() -> bool:
+    return forward_ad._current_level >= 0
+
+
+def is_transformed() -> bool:
+    """Whether tensors may be a transform's wrappers, or carry tangents."""
+    return in_func_transform() or forward_ad._current_level >= 0
+
+
+def is_wrapper(tensor: Tensor) -> bool:
+    """Whether it is what a transform puts around a tensor. It has a copy of that one's layout."""
+    return _is_wrapper(tensor)
+
+
+def innermost(tensor: Tensor) -> Tensor:
+    while _is_wrapper(tensor):
+        tensor = _unwrapped(tensor)
+    return tensor
+
+
+def is_batched(tensor: Tensor) -> bool:
+    """Whether ``vmap`` made any of its wrappers."""
+    return _is_wrapper(tensor) and (_is_batched(tensor) or is_batched(_unwrapped(tensor)))
+
+
+def is_differentiated(tensor: Tensor) -> bool:
+    """Whether a transform or forward-mode AD may take a derivative through it."""
+    if in_func_transform():
+        return _is_wrapper(tensor) or tensor.requires_grad
+    return in_forward_ad() and forward_ad.unpack_dual(tensor).tangent is not None
+
+
+def wanted_plain_sizes(error: RuntimeError) -> bool:
+    return any(complaint in str(error) for complaint in _COMPLAINTS)
+
+
+def never_compiled(hook: F) -> F:
+    """Dynamo neither traces into ``hook`` nor compiles what it calls."""
+    hook._torchdynamo_disable = True  # type: ignore[attr-defined]
+    if _frames:
+        skip = _frames._FrameAction.SKIP
+        _frames.set_code_exec_strategy(hook.__code__, _frames._FrameExecStrategy(skip, skip))
+    return hook
+
+
+class _Uncompiled:
+    """torch's switches are the process's, and the blocks of threads close in any order."""
+
+    def __init__(self) -> None:
+        self.lock, self.count, self.undo = threading.Lock(), 0, contextlib.ExitStack()
+
+    def __enter__(self) -> None:
+        with self.lock:
+            self.count += 1
+            if self.count == 1:
+                self.undo.enter_context(_replaced(*_switch()))
+
+    def __exit__(self, *exception: object) -> None:
+        with self.lock:
+            self.count -= 1
+            if not self.count:
+                self.undo.close()
+
+
+def _switch() -> tuple[object, str, object]:
+    if frames := sys.modules.get("torch._dynamo.eval_frame"):
+        return frames, "_stance", frames.DynamoStance("force_eager")
+    # Dynamo is slow to import. If the block does that, this has it skip each frame instead.
+    modes = sys.modules["torch.utils._python_dispatch"]
+    return modes, "_is_in_any_mode_without_ignore_compile_internals", True
+
+
+@contextlib.contextmanager
+def _replaced(owner: object, name: str, value: object) -> Iterator[None]:
+    before = getattr(owner, name, None)
+    setattr(owner, name, value)
+    try:
+        yield
+    finally:
+        if getattr(owner, name) is value:  # or else the program has made its own choice since
+            setattr(owner, name, before)
+
+
+# While it is entered, compiled functions run as they are written.
+uncompiled = _Uncompiled()

@@ -1,0 +1,86 @@
+"""``torch.func``, forward-mode AD and vectorized Jacobians in a block."""
+
+import functools
+
+import pytest
+import torch
+from torch.func import grad, jacrev, vmap
+
+import symshape
+from tests.programs.transforms import (
+    COMPOSITES,
+    PLACES,
+    PROGRAMS,
+    TRANSFORMS,
+    W,
+    X,
+    closed_over,
+    passed_in,
+    rows,
+)
+
+
+def check(program, device, strict=False):
+    inputs = X.to(device, copy=True), W.to(device, copy=True)
+    with symshape.track(padding="bound", strict=strict):
+        result = program(*inputs)
+    close = functools.partial(torch.testing.assert_close, rtol=1e-3, atol=1e-4, check_device=False)
+    close(result, program(X.clone(), W.clone()))
+
+
+def centred(h):
+    return h.tanh() * h.mean(0)
+
+
+@pytest.mark.parametrize("name", TRANSFORMS)
+def test_wherever_the_selection_is_made(name, device):
+    # XLA compiles for each read, and for each row of a Jacobian.
+    looped = name.startswith("vectorized")
+    places = PLACES.values() if device == "cpu" else [closed_over if looped else passed_in]
+    for place in places:
+        check(functools.partial(place, TRANSFORMS[name], centred), device)
+
+
+@pytest.mark.parametrize("name", ["grad", "vjp", "vmap", "vmap of grad", "is_grads_batched"])
+def test_with_no_sync(name, device):
+    check(functools.partial(closed_over, TRANSFORMS[name], centred), device, strict=True)
+
+
+@pytest.mark.parametrize("name", PROGRAMS)
+def test_programs(name, device):
+    check(PROGRAMS[name], device)
+
+
+@pytest.mark.parametrize("name", COMPOSITES)
+def test_functions_that_we_replace(name, device):
+    on_cpu = ("forward_ad", "vjp", "jvp", "vmap of grad", "hessian") if device == "cpu" else ()
+    for transform in ("grad", *on_cpu):
+        check(functools.partial(closed_over, TRANSFORMS[transform], COMPOSITES[name]), device)
+
+
+def test_vmap_still_refuses_to_read_a_batch():
+    with symshape.track(padding="bound"), pytest.raises(RuntimeError, match="vmap"):
+        vmap(lambda row: row * row[0].item())(rows(X))
+
+
+def test_a_write_is_not_repeated():
+    def f(w):
+        h = rows(X) * w
+        h[1:].mul_(w)
+        return h.sum()
+
+    check(lambda x, w: grad(f)(w), "cpu")
+
+
+def test_a_batched_backward_through_a_write_says_what_to_do():
+    def program(x, w, prepare=lambda h: h):
+        def f(w):
+            h = prepare(rows(x)) * w
+            h[:, 0] *= w[1]
+            return h.sum(0)
+
+        return jacrev(f)(w)
+
+    with pytest.raises(symshape.SymShapeError, match=r"x\.reshape"):
+        check(program, "cpu")
+    check(functools.partial(program, prepare=lambda h: h.reshape([int(n) for n in h.shape])), "cpu")

@@ -1,0 +1,54 @@
+"""Storage objects, and copies of modules whose parameters are dynamic."""
+
+import gc
+import weakref
+
+import pytest
+import torch
+
+import symshape
+from tests.cases import faults
+
+
+@pytest.mark.parametrize("name", ["storage_kept_for_later", "copy_of_a_pruned_module"])
+def test_cases(name, device):
+    with symshape.track(padding="bound"):
+        result = faults.CASES[name](lambda x: x.to(device))
+    torch.testing.assert_close(result, faults.CASES[name](lambda x: x), check_device=False)
+
+
+def test_any_number_of_storages_outlast_their_tensors_and_writes(x):
+    def program(x):
+        tensors = [x[x[:, 0] > 0] * 2 for _ in range(10)] + [x + 1]
+        memories = [tensor.untyped_storage() for tensor in tensors]
+        for at, tensor in enumerate(tensors):
+            tensor[1:] += at
+            assert tensor[1:].untyped_storage() is memories[at]
+        del tensors, tensor
+        return [x.new_empty(0).set_(memory) for memory in memories]
+
+    with symshape.track(padding="bound"):
+        result = program(x)
+    torch.testing.assert_close(result, program(x.cpu()), check_device=False)
+
+
+def test_a_storage_serves_in_a_later_block(x):
+    with symshape.track(padding="bound"):
+        memory = x[x[:, 0] > 0].untyped_storage()
+    with symshape.track(padding="bound"):
+        alias = x.new_empty(0).set_(memory)
+    torch.testing.assert_close(alias.cpu(), x.cpu()[-4:].flatten())
+
+
+def test_memory_is_let_go_with_its_storage_object(x):
+    gc.disable()
+    try:
+        with symshape.track(padding="bound"):
+            h = x[x[:, 0] > 0] * 2
+            memory, ours = h.untyped_storage(), weakref.ref(h._storage)
+            del h
+            assert ours() is not None
+            del memory
+            assert ours() is None
+    finally:
+        gc.enable()
