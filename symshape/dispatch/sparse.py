@@ -45,9 +45,9 @@ def run(call: Call) -> Result:
         if target.layout is torch.strided:
             known.forget(target)
     if call.tracks_grad and call.needs_gradient():
-        for tensor in tensors_in(result):
-            if tensor.is_floating_point() or tensor.is_complex():
-                track_grad(tensor)
+        for made in tensors_in(result):
+            if made.is_floating_point() or made.is_complex():
+                track_grad(made)
     given = {id(copies[key]): tensor for key, tensor in originals.items()}
     return map_values(lambda value: given.get(id(value), value), result)
 

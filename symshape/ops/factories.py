@@ -118,7 +118,7 @@ def linspace(func: Func, *args: Argument, **options: Argument) -> Result:
 
 
 def _spaced(
-    start: float, end: float, steps: torch.SymInt, dtype: torch.dtype, device: torch.device | None
+    start: float, end: float, steps: Argument, dtype: torch.dtype, device: torch.device | None
 ) -> Tensor:
     """Each half counts from its own end, as in eager, so that both ends are exact."""
     before = torch.arange(steps, device=device)

@@ -203,7 +203,7 @@ COMPOSITES = {
     "layer_norm": lambda h: F.layer_norm(h, (3,)),
     "batch_norm": lambda h: F.batch_norm(h, None, None, training=True),
     "products": lambda h: torch.einsum("ij,ik->jk", h, h @ h.T @ h),
-    "attention": lambda h: F.scaled_dot_product_attention(h[None], h[None], h[None]),
+    "attention": lambda h: F.scaled_dot_product_attention(h[None], h[None], h[None, :, :2]),
     "cross_entropy": lambda h: F.cross_entropy(h, h.argmin(1)),
     "reshaping": lambda h: torch.cat([h.T.reshape(-1), h.flatten()[1:]]),
     "index_select": lambda h: h.index_select(0, h.argmax(0)) * h.trace(),
