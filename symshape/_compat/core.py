@@ -38,6 +38,7 @@ all_functions = private("torch._C", "_EnableTorchFunction")
 function_mode_count = private("torch._C", "_len_torch_function_stack")
 any_requires_grad = private("torch._C", "_any_requires_grad")
 no_autocast = private("torch._C", "_DisableAutocast")
+any_autocast = private("torch._C", "_is_any_autocast_enabled")
 no_autograd = private("torch._C", "_AutoDispatchBelowADInplaceOrView")
 as_when_called = private("torch._C", "_RestorePythonTLSSnapshot")  # autograd included
 push_dispatch_mode = private("torch._C", "_push_on_torch_dispatch_stack")
@@ -142,6 +143,11 @@ def run_composite(op: OpOverload, *args: Argument, **kwargs: Argument) -> Result
         return op.impl_aten(*args, **kwargs)  # type: ignore[attr-defined]
     with no_functions():  # a function mode would call the op afresh
         return op._op_dk(DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
+
+
+def has_autocast_kernel(op: OpOverload, device: torch.device) -> bool:
+    key = private("torch._C", "_parse_dispatch_key")(f"Autocast{device.type.upper()}")
+    return key is not None and _has_kernel(op.name(), key)
 
 
 def runs_on_cpu(op: OpOverload) -> bool:

@@ -13,7 +13,7 @@ from symshape._compat import core, xla
 from symshape._compat.core import Args, Argument, Func, Kwargs, OpOverload, Result, Types
 from symshape._compat.names import Unavailable, aten
 from symshape._compat.transforms import is_transformed, is_wrapper, never_compiled
-from symshape.dispatch import native, transformed
+from symshape.dispatch import native, spellings, transformed
 from symshape.dispatch.mutation import Rebind
 from symshape.dispatch.overloads import info_of
 from symshape.dispatch.plain_numbers import read_numbers
@@ -117,13 +117,17 @@ class FunctionMode(TorchFunctionMode):
 
 
 def _call(func: Func, types: Types, args: Args, kwargs: Kwargs) -> Result:
-    for handler in FUNCTIONS.get(func, ()):
-        try:
-            result = handler(func, *args, **kwargs)
-        except Unavailable:
-            continue
-        if result is not NotImplemented:
-            return result
+    if func in spellings.FORGOTTEN:
+        kwargs = spellings.with_forgotten(func, kwargs)
+    if handlers := FUNCTIONS.get(func):
+        handlers, positional, named = spellings.spelt(func, handlers, args, kwargs)
+        for handler in handlers:
+            try:
+                result = handler(func, *positional, **named)
+            except Unavailable:
+                continue
+            if result is not NotImplemented:
+                return result
     if Tracked in types and (body := core.body_of(func)):
         return watched(body, *args, **kwargs)
     return func(*args, **kwargs)

@@ -182,7 +182,9 @@ def _attempts(
 
 
 @memoised
-def _results(op: OpOverload, signature: _Signature, pointwise: bool) -> tuple[Outcome, ...] | None:
+def _results(
+    op: OpOverload, signature: _Signature, pointwise: bool, default_dtype: torch.dtype
+) -> tuple[Outcome, ...] | None:
     for where, tensor, number in _attempts(op, signature, pointwise):
         if (found := _run(op, signature, where, tensor, number)) is not None:
             return tuple(Outcome(order_of(t), t.dtype) for t in found)
@@ -217,7 +219,7 @@ def results(call: Call, dtypes: bool = False) -> tuple[Outcome, ...] | None:
     signature = _signature(call, _any_number if info.is_pointwise else _any_real)
     if info.name == "aten::_fft_c2r":  # which trusts its length, so that has to shrink too
         signature = (*signature[0][:3], _Value(1 if call.args[3] == 1 else 2, int)), signature[1]
-    return _results(info.op, signature, info.is_pointwise)
+    return _results(info.op, signature, info.is_pointwise, torch.get_default_dtype())
 
 
 def _few_indices(call: Call) -> bool:

@@ -80,30 +80,25 @@ def nll_loss_backward(
     return x.like(scale.expand(x.data.shape).masked_fill(classes != target.data.unsqueeze(1), 0))
 
 
-def _autocast(x: Tensor) -> Tensor:
-    widens = x.is_floating_point() and x.itemsize < 4 and torch.is_autocast_enabled(x.device.type)
-    return x.float() if widens else x
-
-
 @composite("_nn.nll_loss_nd")
 def nll_loss(
     x: Tensor,
     target: Tensor,
     weight: Tensor | None = None,
     reduction: int = MEAN,
-    ignore: int = -100,
+    ignore_index: int = -100,
 ) -> Tensor:
     if x.dim() == 1 and target.dim() == 0:
-        return nll_loss(x[None], target[None], weight, reduction, ignore).reshape(())
+        return nll_loss(x[None], target[None], weight, reduction, ignore_index).reshape(())
     if x.dim() < 2 or x.dim() != target.dim() + 1:
         return NotImplemented
-    x, sizes = _autocast(x), target.shape
+    sizes = target.shape
     if x.dim() > 2:
         x = x.movedim(1, -1)
         for have, want in zip(sizes, x.shape):
             require(have == want, lambda: f"Expected target size {x.shape[:-1]}, got {sizes}")
         x, target = x.flatten(0, -2), target.flatten()
-    loss = aten.nll_loss_forward.default(x, target, weight, reduction, ignore)[0]
+    loss = aten.nll_loss_forward.default(x, target, weight, reduction, ignore_index)[0]
     return aten._unsafe_view(loss, sizes) if reduction == NONE and len(sizes) > 1 else loss
 
 
@@ -113,33 +108,33 @@ def cross_entropy(
     target: Tensor,
     weight: Tensor | None = None,
     reduction: int = MEAN,
-    ignore: int = -100,
-    smoothing: float = 0.0,
+    ignore_index: int = -100,
+    label_smoothing: float = 0.0,
 ) -> Tensor:
     soft = target.is_floating_point()
     if (
         not x.dim()
-        or not 0 <= smoothing <= 1
-        or (soft and (ignore >= 0 or target.dim() != x.dim()))
+        or not 0 <= label_smoothing <= 1
+        or (soft and (ignore_index >= 0 or target.dim() != x.dim()))
     ):
         return NotImplemented
     dim = min(1, x.dim() - 1)
-    logs, classes = _autocast(x).log_softmax(dim), x.shape[dim]
-    if not soft and not smoothing:
-        return nll_loss(logs, target, weight, reduction, ignore)
+    logs, classes = x.log_softmax(dim), x.shape[dim]
+    if not soft and not label_smoothing:
+        return nll_loss(logs, target, weight, reduction, ignore_index)
     weighted = logs if weight is None else logs * weight.view(classes, *[1] * (x.dim() - 1 - dim))
     if soft:
         for have, want in zip(target.shape, x.shape):
             require(have == want, lambda: f"Expected target size {x.shape}, got {target.shape}")
-        losses = -(weighted * (target * (1 - smoothing) + smoothing / classes)).sum(dim)
+        losses = -(weighted * (target * (1 - label_smoothing) + label_smoothing / classes)).sum(dim)
         return reduced(losses, reduction)
-    loss, kept = nll_loss(logs, target, weight, reduction, ignore), target != ignore
+    loss, kept = nll_loss(logs, target, weight, reduction, ignore_index), target != ignore_index
     uniform = -weighted.sum(dim).masked_fill(~kept, 0)
     if reduction != NONE:
         uniform = uniform.sum()
     if reduction == MEAN:
         uniform = uniform / (kept if weight is None else weight[target * kept] * kept).sum()
-    return (1 - smoothing) * loss + uniform * (smoothing / classes)
+    return (1 - label_smoothing) * loss + uniform * (label_smoothing / classes)
 
 
 def _hinges(margins: Tensor, counted: Tensor) -> Tensor:
@@ -148,7 +143,12 @@ def _hinges(margins: Tensor, counted: Tensor) -> Tensor:
 
 @composite("_nn.multi_margin_loss")
 def multi_margin_loss(
-    x: Tensor, target: Tensor, p: int, margin: float, weight: Tensor | None, reduction: int
+    x: Tensor,
+    target: Tensor,
+    p: int = 1,
+    margin: float = 1,
+    weight: Tensor | None = None,
+    reduction: int = MEAN,
 ) -> Tensor:
     if x.dim() not in (1, 2) or target.dim() > 1:
         return NotImplemented
@@ -163,7 +163,7 @@ def multi_margin_loss(
 
 
 @composite("_nn.multilabel_margin_loss")
-def multilabel_margin_loss(x: Tensor, target: Tensor, reduction: int) -> Tensor:
+def multilabel_margin_loss(x: Tensor, target: Tensor, reduction: int = MEAN) -> Tensor:
     if x.dim() not in (1, 2) or target.dim() != x.dim():
         return NotImplemented
     for have, want in zip(target.shape, x.shape):

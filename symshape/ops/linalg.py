@@ -102,11 +102,13 @@ for _signature, _names in _SIGNATURES.items():
 
 
 @composite("linalg.svdvals")
-def svdvals(A: Tensor) -> Tensor:
+def svdvals(A: Tensor, *, driver: str | None = None) -> Tensor:
     """Rows and columns of zeros add singular values of zero, which come last."""
     if A.dim() < 2:
         return NotImplemented
-    return cut_to(linalg.svdvals(at_capacity(A)), [*A.shape[:-2], torch.sym_min(*A.shape[-2:])])
+    return cut_to(
+        linalg.svdvals(at_capacity(A), driver=driver), [*A.shape[:-2], torch.sym_min(*A.shape[-2:])]
+    )
 
 
 _OF_SINGULAR_VALUES: dict[object, Func] = {"nuc": torch.sum, 2: torch.amax, -2: torch.amin}

@@ -117,8 +117,10 @@ def _reduction_among(
     **others: Argument,
 ) -> int:
     if size_average is None and reduce is None:
-        return _REDUCTIONS.index(reduction)
-    return NONE if reduce is False else SUM if size_average is False else MEAN
+        return _REDUCTIONS.index(reduction.removeprefix("elementwise_"))
+    if not (reduce is None or reduce):
+        return NONE
+    return MEAN if size_average is None or size_average else SUM
 
 
 @composite("F.gaussian_nll_loss", when=dynamic_or_lacking("gaussian_nll_loss"))

@@ -15,12 +15,14 @@ from symshape.tensors.tensor import is_dynamic
 
 
 def _over_batch(
-    func: Func, input: Tensor, state: Tensor | Sequence[Tensor], *rest: Argument
+    func: Func, input: Tensor, state: Tensor | Sequence[Tensor], *rest: Argument, **named: Argument
 ) -> Result:
     """A state has its batch next to last. So has the input, unless a layer takes it first."""
     states, is_cell = tensors_in(state), func.__name__.endswith("cell")
     rank = 2 if is_cell else 3
-    if any(x.dim() != rank for x in (input, *states)) or any(map(is_dynamic, tensors_in(rest))):
+    if any(x.dim() != rank for x in (input, *states)) or any(
+        map(is_dynamic, tensors_in([rest, named]))
+    ):
         return NotImplemented
     dim = 0 if is_cell or rest[-1] else 1
     others = [*input.shape[:dim], *input.shape[dim + 1 :]]
@@ -30,7 +32,10 @@ def _over_batch(
     batch = shared_size(input.shape[dim], *(x.shape[-2] for x in states))
     buffer = at_capacity(input, None, [batch, *input.shape[dim + 1 :]])
     results = func(
-        buffer, map_values(lambda x: at_capacity(x, None, [batch, x.shape[-1]]), state), *rest
+        buffer,
+        map_values(lambda x: at_capacity(x, None, [batch, x.shape[-1]]), state),
+        *rest,
+        **named,
     )
     if is_cell:
         return map_values(lambda y: cut_to(y, [batch]), results)

@@ -56,12 +56,10 @@ def contiguous(
 
 
 @function("reshape")
-def reshape_(func: Func, input: Tensor, *sizes: Argument, shape: Argument = None) -> Tensor:
-    if type(input) is not Tracked or not (sizes or shape is not None):
+def reshape_(func: Func, input: Tensor, *sizes: Argument) -> Tensor:
+    if type(input) is not Tracked or not sizes:
         return NotImplemented
-    if sizes:
-        shape = sizes[0] if isinstance(sizes[0], Sequence) else sizes
-    return _reshaped(input, shape)
+    return _reshaped(input, sizes[0] if isinstance(sizes[0], Sequence) else sizes)
 
 
 @function(Tensor.reshape_as)
@@ -75,9 +73,7 @@ def like(func: Func, x: Tensor, other: Tensor) -> Result:
 
 
 @function("torch.flatten", Tensor.flatten)
-def flatten(
-    func: Func, input: Tensor, start_dim: int = 0, end_dim: int = -1, *names: Argument
-) -> Result:
+def flatten(func: Func, input: Tensor, start_dim: int = 0, end_dim: int = -1) -> Result:
     if not is_dynamic(input):
         return NotImplemented
     sizes = layout_of(input).sizes

@@ -68,10 +68,7 @@ def split(func: Func, x: Tensor, split_size: int | Sequence[int], dim: int = 0) 
 
 
 @function("torch.tensor_split", Tensor.tensor_split)
-def tensor_split(
-    func: Func, input: Tensor, *args: Argument, dim: int = 0, **kwargs: Argument
-) -> Result:
-    cuts, dim = (*args, *kwargs.values(), dim)[:2]
+def tensor_split(func: Func, input: Tensor, cuts: Argument, dim: int = 0) -> Result:
     if isinstance(cuts, Tensor) and cuts.dim() == 1 and not is_dynamic(cuts):
         cuts = as_symints(cuts, "tensor_split")
     elif not is_dynamic(input) and (
@@ -87,7 +84,7 @@ def tensor_split(
 
 
 def _divisible(dim: int) -> Func:
-    def conditions(input: Tensor, sections: object = None, **indices: Argument) -> Iterator[bool]:
+    def conditions(input: Tensor, sections: object) -> Iterator[bool]:
         along = 0 if dim == input.dim() == 1 else dim
         if isinstance(sections, int) and sections > 0 and along < input.dim():
             yield input.shape[along] % sections == 0

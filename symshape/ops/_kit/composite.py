@@ -9,41 +9,48 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from symshape._compat import autocast, core
 from symshape._compat.backend import backend_of
-from symshape._compat.core import Argument, Func, Result
+from symshape._compat.core import Args, Argument, Func, Kwargs, Result
 from symshape._compat.names import functions
-from symshape._compat.trees import tensors_in
+from symshape._compat.trees import map_values, tensors_in
 from symshape.dispatch.modes import watched
 from symshape.dispatch.registry import H, function
 from symshape.runtime.checks import require
 from symshape.tensors.tensor import is_dynamic
 
-_NUMPY_NAMES = {"axis": "dim", "keepdims": "keepdim"}
+
+def _handler(run: Func, body: Func, when: Callable[[Tensor], bool]) -> Func:
+    """``run(func, tensors, args, kwargs)``, as a handler that takes what ``body`` takes."""
+
+    def handler(func: Func, /, *args: Argument, **kwargs: Argument) -> Result:
+        tensors = tensors_in([args, kwargs])
+        if "out" in kwargs or not any(map(when, tensors)):
+            return NotImplemented
+        return run(func, tensors, args, kwargs)
+
+    parameters = inspect.signature(body).parameters.values()
+    first = inspect.Parameter("_func", inspect.Parameter.POSITIONAL_ONLY)
+    handler.__signature__ = inspect.Signature([first, *parameters])  # type: ignore[attr-defined]
+    return handler
 
 
 def composite(*names: str | Func, when: Callable[[Tensor], bool] = is_dynamic) -> Callable[[H], H]:
     """Ordinary torch code, run above autograd in place of functions, with their arguments.
 
-    It runs if some tensor argument passes ``when``, and may return ``NotImplemented``.
+    It runs if some tensor argument passes ``when``, and may return ``NotImplemented``. Where
+    autocast has a rule for the function, the body gets cast arguments and runs with autocast off.
     """
 
     def register(body: H) -> H:
-        @functools.cache
-        def accepts(count: int, keywords: tuple[str, ...]) -> bool:
-            try:
-                inspect.signature(body).bind(*[None] * count, **dict.fromkeys(keywords))
-            except TypeError:
-                return False  # another spelling, which torch either knows or rejects
-            return True
+        def run(func: Func, tensors: list[Tensor], args: Args, kwargs: Kwargs) -> Result:
+            if (dtype := autocast.dtype_for(func, tensors)) is None:
+                return watched(body, *args, **kwargs)
+            args, kwargs = map_values(functools.partial(autocast.cast, dtype), (args, kwargs))
+            with core.no_autocast():
+                return watched(body, *args, **kwargs)
 
-        @function(*names)
-        def handler(func: Func, *args: Argument, **kwargs: Argument) -> Result:
-            if not any(map(when, tensors_in([args, kwargs]))) or kwargs.get("out") is not None:
-                return NotImplemented
-            kwargs = {_NUMPY_NAMES.get(k, k): v for k, v in kwargs.items() if k != "out"}
-            suits = accepts(len(args), tuple(kwargs))
-            return watched(body, *args, **kwargs) if suits else NotImplemented
-
+        function(*names)(_handler(run, body, when))
         return body
 
     return register
@@ -69,13 +76,12 @@ def precondition(*names: str) -> Callable[[H], H]:
     """
 
     def register(conditions: H) -> H:
-        @composite(*names)
-        @functools.wraps(conditions)
-        def check(*args: Argument, **kwargs: Argument) -> Result:
-            for condition in conditions(*args, **kwargs):
+        def check(func: Func, tensors: list[Tensor], args: Args, kwargs: Kwargs) -> Result:
+            for condition in watched(list, conditions(*args, **kwargs)):
                 require(condition, f"{names[0].rpartition('.')[2]} cannot take these sizes")
             return NotImplemented
 
+        function(*names)(_handler(check, conditions, is_dynamic))
         return conditions
 
     return register

@@ -1,0 +1,77 @@
+"""Autocast for code that runs above it. What it does to each op is learnt by watching it."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from symshape._compat import core, signatures
+from symshape._compat.backend import unobserved
+from symshape._compat.core import Args, Argument, Func, Kwargs, OpOverload, Result, Types
+
+_BLANKS = {"float": 1.0, "bool": False, "str": ""}
+
+
+class _Stop(Exception):
+    pass
+
+
+class _FirstCast(core.TorchDispatchMode):
+    """Notes the dtype that the first op casts to, if any, and lets nothing run."""
+
+    dtype: torch.dtype | None = None
+
+    def __torch_dispatch__(
+        self, op: OpOverload, types: Types, args: Args = (), kwargs: Kwargs | None = None
+    ) -> Result:
+        if op.overloadpacket.__name__ in ("to", "_to_copy"):
+            values = (*args, *(kwargs or {}).values())
+            self.dtype = next((v for v in values if isinstance(v, torch.dtype)), None)
+        raise _Stop
+
+
+def _first_cast(op: OpOverload, tensor: Tensor) -> torch.dtype | None:
+    def blank(kind: str) -> Argument:
+        if kind.startswith("List"):
+            return [blank(kind[5:-1])]
+        return tensor if kind == "Tensor" else None if "Optional" in kind else _BLANKS.get(kind, 1)
+
+    parameters = signatures.of_op(op).parameters.values()
+    args = [blank(p.annotation) for p in parameters if p.default is p.empty]
+    # With no cast to make, the op's own checks may reject these arguments first.
+    with contextlib.suppress(_Stop, RuntimeError, ValueError, IndexError), _FirstCast() as mode:
+        op(*args)
+    return mode.dtype
+
+
+@functools.lru_cache(maxsize=1024)
+def _policy(func: Func, device: torch.device, low: torch.dtype) -> torch.dtype | None:
+    for op in signatures.ops_behind(func):
+        if core.has_autocast_kernel(op, device):
+            with unobserved(), core.no_functions():
+                for given, cast in ((torch.float32, low), (low, torch.float32)):
+                    if _first_cast(op, torch.empty(0, dtype=given, device=device)) == cast:
+                        return cast
+    return None
+
+
+def is_on(device: torch.device) -> bool:
+    return torch.amp.is_autocast_available(device.type) and torch.is_autocast_enabled(device.type)
+
+
+def dtype_for(func: Func, tensors: Sequence[Tensor]) -> torch.dtype | None:
+    """The dtype to which autocast would now cast the arguments of ``func``, if it would."""
+    for tensor in tensors if core.any_autocast() else ():
+        if is_on(device := tensor.device):
+            return _policy(func, device, torch.get_autocast_dtype(device.type))
+    return None
+
+
+def cast(dtype: torch.dtype, value: Argument) -> Argument:
+    """``value`` in ``dtype``, if it is a tensor that autocast would touch."""
+    is_eligible = isinstance(value, Tensor) and value.is_floating_point() and value.itemsize < 8
+    return value.to(dtype) if is_eligible and is_on(value.device) else value
