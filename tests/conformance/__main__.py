@@ -2,6 +2,7 @@
 
 import argparse
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 from tests.conformance import table
 from tests.conformance.runner import ROOT, Setting, outcomes
@@ -10,33 +11,50 @@ SETTINGS = {
     "first": Setting("cpu", dim=0, samples=12),
     "last": Setting("cpu", dim=-1, samples=12),
     "xla": Setting("xla", dim=0, samples=2),
+    "autocast": Setting("cpu", dim=0, samples=4, subject="autocast"),
+    "second": Setting("cpu", dim=0, samples=4, subject="second derivatives"),
+    "modules": Setting("cpu", dim=0, samples=12, subject="modules"),
 }
 TARGETS = {"first": 0.75, "last": 0.65, "xla": 0.5}  # the share of ops that need no sync
+WORKERS = 2
 
 
-def _measure(column, names, verbose):
+def _measure(column, share, names, verbose):
     found = {}
-    for outcome in outcomes(SETTINGS[column], names, verbose):
+    for outcome in outcomes(SETTINGS[column]._replace(share=share), names, verbose):
         if outcome.samples:
             found[outcome.name] = outcome
-        if names or outcome.failures:
+        if outcome.samples and (names or not outcome.is_right):
             causes = *outcome.failures, *outcome.forward_syncs, *outcome.backward_syncs
-            print(f"{column}: {outcome.name}: {table.verdict(outcome)}", *causes, sep="\n    ")
+            lines = f"{column}: {outcome.name}: {table.verdict(outcome)}", *causes
+            print("\n    ".join(lines), flush=True)
     return found
 
 
 def main():
     parser = argparse.ArgumentParser(prog="python -m tests.conformance", description=__doc__)
-    parser.add_argument("ops", nargs="*", help="names as in docs/ops.md")
+    parser.add_argument("ops", nargs="*", help="names of ops or modules, as in docs/ops.md")
+    parser.add_argument("--column", action="append", choices=SETTINGS, help="run this one alone")
     parser.add_argument("--verbose", action="store_true", help="show each failure's traceback")
     options = parser.parse_args()
-    results = {column: _measure(column, options.ops, options.verbose) for column in SETTINGS}
+    results = {column: {} for column in options.column or SETTINGS}
+    shares = 1 if options.ops else WORKERS
+    with ThreadPoolExecutor(WORKERS) as pool:
+        jobs = [
+            (column, pool.submit(_measure, column, (at, shares), options.ops, options.verbose))
+            for column in results
+            for at in range(shares)
+        ]
+        for column, job in jobs:
+            results[column] |= job.result()
     passed = not any(outcome.failures for found in results.values() for outcome in found.values())
     if not options.ops:
-        (ROOT / "docs" / "ops.md").write_text(table.page(results, SETTINGS))
         print(table.summary(results))
-        for column, found in results.items():
-            passed &= sum(o.is_sync_free for o in found.values()) >= TARGETS[column] * len(found)
+        for column in results.keys() & TARGETS.keys():
+            found = results[column].values()
+            passed &= sum(o.is_sync_free for o in found) >= TARGETS[column] * len(found)
+    if not (options.ops or options.column):
+        (ROOT / "docs" / "ops.md").write_text(table.page(results, SETTINGS))
     return 0 if passed else 1
 
 

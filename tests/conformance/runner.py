@@ -16,12 +16,13 @@ class Setting(NamedTuple):
     device: str
     dim: int
     samples: int  # at most, for each op
+    subject: str = "ops"  # or "modules", "autocast" or "second derivatives"
+    share: tuple[int, int] = (0, 1)  # which of how many workers this is for
 
 
 @dataclass
 class Outcome:
     name: str
-    deterministic: bool = True
     samples: int = 0
     failures: list[str] = field(default_factory=list)
     device_faults: int = 0  # samples that XLA fails on without symshape too

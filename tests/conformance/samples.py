@@ -1,23 +1,27 @@
-"""The samples of torch's ``op_db``, with their rows hidden among rows of garbage."""
+"""The samples of torch's ``op_db`` and ``module_db``, with their rows hidden among garbage."""
 
+import copy
 import math
 from dataclasses import dataclass
 
 import torch
 from torch.testing._internal.common_methods_invocations import op_db
+from torch.testing._internal.common_modules import module_db
+from torch.testing._internal.opinfo.core import SampleInput
 from torch.utils._pytree import tree_leaves, tree_map
 
 OPS = {".".join(filter(None, (op.name, op.variant_test_name))): op for op in op_db}
+MODULES = {module.name: module for module in module_db}
 
 _DTYPES = (torch.float32, torch.int64, torch.complex64, torch.float64, torch.bool)
+_UNSTABLE = ("sort", "argsort")  # rounding to bfloat16 makes ties, whose order is unspecified
 _UNINITIALIZED = ("empty", "new_empty", "resize_", "resize_as_")
 
 
-def is_deterministic(name):
+def _draws(name):
     """op_db seeds the generator around each op that draws from it."""
     code = getattr(OPS[name].op, "__code__", None)
-    seeded = code is not None and "wrapper_set_seed" in code.co_names
-    return not (seeded or name.startswith(_UNINITIALIZED))
+    return code is not None and "wrapper_set_seed" in code.co_names
 
 
 def hide(x, dim):
@@ -40,6 +44,7 @@ class Case:
     op: object
     sample: object
     dim: int
+    deterministic: bool = True
 
     def inputs(self, device):
         """Fresh copies of the mask and of the arguments."""
@@ -48,14 +53,17 @@ class Case:
         hidden, mask = hide(first, self.dim)
         substitutes = [hidden]
 
-        def copy(value):
+        def fresh(value):
             if isinstance(value, torch.Tensor):
                 value = substitutes.pop() if substitutes else value
                 data = value.detach().clone(memory_format=torch.contiguous_format)
                 return data.to(device).requires_grad_(value.requires_grad)
             return value
 
-        return mask.to(device), tree_map(copy, arguments)
+        return mask.to(device), tree_map(fresh, arguments)
+
+    def leaves(self, arguments):
+        return [x for x in tree_leaves(arguments) if torch.is_tensor(x) and x.requires_grad]
 
     def run(self, mask, arguments):
         first, args, kwargs = arguments
@@ -63,7 +71,36 @@ class Case:
         first = first[index] if torch.is_tensor(first) else [first[0][index], *first[1:]]
         if kwargs.get("device") is not None:
             kwargs = kwargs | {"device": mask.device}
+        return self.call(first, *args, **kwargs)
+
+    def call(self, first, /, *args, **kwargs):
         return self.op(first, *args, **kwargs)
+
+
+@dataclass
+class AutocastCase(Case):
+    lowered: bool = False  # the first tensor is in bfloat16 already, as an activation would be
+
+    def call(self, first, /, *args, **kwargs):
+        rows, *others = [first] if torch.is_tensor(first) else first
+        if self.lowered and rows.dtype == torch.float32:
+            first = rows.bfloat16() if rows is first else [rows.bfloat16(), *others]
+        with torch.autocast(rows.device.type, torch.bfloat16):
+            return self.op(first, *args, **kwargs)
+
+
+class ModuleCase(Case):
+    """Its buffers count among the results, and its parameters among the leaves."""
+
+    def inputs(self, device):
+        self.module = copy.deepcopy(self.op).to(device)
+        return super().inputs(device)
+
+    def leaves(self, arguments):
+        return super().leaves([arguments, list(self.module.parameters())])
+
+    def call(self, first, /, *args, **kwargs):
+        return self.module(first, *args, **kwargs), list(self.module.buffers())
 
 
 def _has_rows(sample):
@@ -72,17 +109,74 @@ def _has_rows(sample):
     return dense and bool(leaves) and torch.is_tensor(leaves[0]) and leaves[0].ndim > 0
 
 
-def cases(name, dim, most):
-    """At most ``most`` of an op's samples, spread evenly, and the larger ones if it is few."""
-    op = OPS[name]
-    dtype = next((dtype for dtype in _DTYPES if op.supports_dtype(dtype, "cpu")), None)
-    if dtype is None:
-        return []
-    torch.manual_seed(0)
-    differentiable = op.supports_autograd and dtype in op.supported_backward_dtypes("cpu")
-    differentiable &= dtype.is_floating_point or dtype.is_complex
-    samples = [s for s in op.sample_inputs("cpu", dtype, differentiable) if _has_rows(s)]
+def _spread(samples, most):
+    """At most ``most`` samples, spread evenly, and the larger ones if that is few."""
+    samples = list(filter(_has_rows, samples))
     if most < 3:
         samples = [s for s in samples if tree_leaves(s.input)[0].numel() > 1] or samples
     count = min(most, len(samples))
-    return [Case(op, samples[i * len(samples) // count], dim) for i in range(count)]
+    return [samples[i * len(samples) // count] for i in range(count)]
+
+
+def _op_cases(name, setting):
+    op = OPS[name]
+    # Second derivatives cancel so much that float32 leaves noise.
+    dtypes = (torch.float64, *_DTYPES) if setting.subject == "second derivatives" else _DTYPES
+    dtype = next((dtype for dtype in dtypes if op.supports_dtype(dtype, "cpu")), None)
+    if dtype is None:
+        return
+    differentiable = op.supports_autograd and dtype in op.supported_backward_dtypes("cpu")
+    differentiable &= dtype.is_floating_point or dtype.is_complex
+    if setting.subject == "second derivatives" and not differentiable:
+        return
+    deterministic = not (_draws(name) or name.startswith(_UNINITIALIZED))
+    for sample in _spread(op.sample_inputs("cpu", dtype, differentiable), setting.samples):
+        if setting.subject == "autocast":
+            if tree_leaves(sample.input)[0].numel():  # of nothing, eager never gets to cast
+                for lowered in (False,) if name in _UNSTABLE else (False, True):
+                    yield AutocastCase(op, sample, setting.dim, deterministic, lowered)
+        else:
+            yield Case(op, sample, setting.dim, deterministic)
+
+
+def _module_cases(name, setting):
+    info = MODULES[name]
+    for training in (True, False) if info.train_and_eval_differ else (True,):
+        builders = {}
+        for given in info.module_inputs_func(info, "cpu", torch.float32, True, training):
+            if call := given.forward_input:
+                args, kwargs = list(call.args), dict(call.kwargs)
+                first = args.pop(0) if args else kwargs.pop(next(iter(kwargs)))
+                builders[SampleInput(first, args=tuple(args), kwargs=kwargs)] = given
+        for sample in _spread(builders, setting.samples):
+            made = builders[sample].constructor_input
+            module = info.module_cls(*made.args, **made.kwargs).train(training)
+            yield ModuleCase(module, sample, setting.dim, _is_repeatable(module, sample))
+
+
+def _is_repeatable(module, sample):
+    """Whether a call draws no random numbers, after the first, which a lazy module needs."""
+    for _ in range(2):
+        before = torch.get_rng_state()
+        with torch.no_grad():
+            first, args, kwargs = copy.deepcopy(
+                tree_map(_detached, (sample.input, sample.args, sample.kwargs))
+            )
+            module(first, *args, **kwargs)
+    return torch.equal(before, torch.get_rng_state())
+
+
+def _detached(value):
+    return value.detach() if torch.is_tensor(value) else value
+
+
+def names(setting):
+    at, workers = setting.share
+    return list(MODULES if setting.subject == "modules" else OPS)[at::workers]
+
+
+def cases(name, setting):
+    torch.manual_seed(0)
+    if setting.subject == "modules":
+        return list(_module_cases(name, setting)) if name in MODULES else []
+    return list(_op_cases(name, setting)) if name in OPS else []

@@ -2,6 +2,7 @@
 
 import contextlib
 import faulthandler
+import gc
 import json
 import re
 import sys
@@ -16,6 +17,13 @@ from tests.conformance import samples
 from tests.conformance.runner import MARK, Outcome, Setting
 
 _SECONDS_FOR_AN_OP = 300
+# Of an entry itself, and of its tensor's largest.
+_TOLERANCES = {
+    "ops": (1e-4, 2e-5),
+    "modules": (1e-4, 2e-5),
+    "autocast": (3e-2, 3e-2),
+    "second derivatives": (1e-4, 2e-5),
+}
 
 
 def _xla_reads():
@@ -28,40 +36,52 @@ def _xla_reads():
     return reads
 
 
-def _gradients(results, leaves):
-    tensors = [r for r in results if torch.is_tensor(r) and r.requires_grad]
-    scores = [(r + r * r / 2).sum().real for r in tensors if r.layout == torch.strided]
-    return torch.autograd.grad(scores, leaves, materialize_grads=True) if scores and leaves else ()
+def _gradients(results, leaves, order):
+    """Each derivative is that of a score of the one before."""
+    for left in reversed(range(order)):
+        tensors = [r for r in results if torch.is_tensor(r) and r.requires_grad]
+        scores = [(r + r * r / 2).sum().real for r in tensors if r.layout == torch.strided]
+        if not (scores and leaves):
+            # A first derivative that is constant may or may not be part of the graph.
+            return [torch.zeros_like(x) for x in leaves] if left < order - 1 else ()
+        results = torch.autograd.grad(scores, leaves, create_graph=left > 0, materialize_grads=True)
+    return results
 
 
 class Run:
     """One sample's results on the host, the causes of its syncs, and what raised each way."""
 
-    def __init__(self, case, device, tracked):
+    def __init__(self, case, setting, tracked):
         self.seen, self.errors, self.syncs = {}, {}, {"forward": [], "backward": []}
-        for backward in (True, False):
+        self.setting, self.unreported = setting, []
+        for order in (2 if setting.subject == "second derivatives" else 1, 0):
             try:
-                self._observe(case, device, tracked, backward)
+                self._observe(case, tracked, order)
                 return
             except Exception as error:
                 # A deferred failure comes later than its cause: the forward pass alone tells which.
-                self.errors["backward" if backward else "forward"] = error
+                self.errors["backward" if order else "forward"] = error
+                # A graph that XLA cannot lower would fail the next sample too, while it lives.
+                traceback.clear_frames(error.__traceback__)
+                if setting.device == "xla":
+                    gc.collect()
 
-    def _observe(self, case, device, tracked, backward):
-        mask, arguments = case.inputs(device)
-        leaves = [x for x in tree_leaves(arguments) if torch.is_tensor(x) and x.requires_grad]
+    def _note_syncs(self, phase, trace):
+        earlier = len(self.syncs["forward"]) if phase == "backward" else 0
+        reported = [sync.cause for sync in trace.syncs[earlier:]] if trace else []
+        reads = _xla_reads() if self.setting.device == "xla" else []
+        self.syncs[phase] = reported
+        if trace and not reported:
+            self.unreported += reads
 
-        def syncs():
-            if device == "xla":
-                return _xla_reads()
-            return [sync.cause for sync in trace.syncs] if tracked else []
-
+    def _observe(self, case, tracked, order):
+        mask, arguments = case.inputs(self.setting.device)
         with symshape.track(padding="bound") if tracked else contextlib.nullcontext() as trace:
-            syncs()
+            self._note_syncs("forward", None)
             results = tree_leaves(case.run(mask, arguments))
-            self.syncs["forward"] = syncs()
-            gradients = _gradients(results, leaves) if backward else ()
-            self.syncs["backward"] = syncs()
+            self._note_syncs("forward", trace)
+            gradients = _gradients(results, case.leaves(arguments), order)
+            self._note_syncs("backward", trace)
             layouts = [
                 (list(r.shape), list(r.stride()), r.storage_offset())
                 for r in results
@@ -75,6 +95,7 @@ class Run:
             (sizes, [None if 0 in sizes or n == 1 else s for n, s in zip(sizes, strides)], offset)
             for sizes, strides, offset in seen["layouts"]
         ]
+        seen["dtypes"] = [v.dtype for v in (*results, *gradients) if torch.is_tensor(v)]
         self.seen = seen
 
     def assert_like(self, other, topics):
@@ -86,10 +107,10 @@ class Run:
             assert mine or not theirs, f"the {phase} pass should raise {theirs!r}"
             if phase == "forward" and mine:
                 return
-        _assert_same(self.seen, other.seen, topics)
+        _assert_same(self.seen, other.seen, topics, *_TOLERANCES[self.setting.subject])
 
 
-def _assert_same(actual, expected, topics):
+def _assert_same(actual, expected, topics, rtol, atol):
     for topic in topics:
         assert len(actual[topic]) == len(expected[topic]), f"the number of {topic} differs"
         for got, wanted in zip(actual[topic], expected[topic]):
@@ -105,8 +126,8 @@ def _assert_same(actual, expected, topics):
             torch.testing.assert_close(
                 got,
                 wanted,
-                rtol=0 if exact else 1e-4,
-                atol=0 if exact else 2e-5 * scale,
+                rtol=0 if exact else rtol,
+                atol=0 if exact else atol * scale,
                 equal_nan=True,
                 msg=lambda text, topic=topic: f"{topic}: {text}",
             )
@@ -114,7 +135,7 @@ def _assert_same(actual, expected, topics):
 
 def _is_the_devices_fault(case, actual, expected, topics):
     """Whether stock XLA gives the very same wrong answer, or fails with the very same words."""
-    stock = Run(case, "xla", tracked=False)
+    stock = Run(case, actual.setting, tracked=False)
 
     def words(run):
         return {
@@ -135,12 +156,17 @@ def _difference(actual, expected, topics):
 
 
 def check(name, setting):
-    outcome, device = Outcome(name, samples.is_deterministic(name)), setting.device
-    topics = ("layouts", "values", "gradients") if outcome.deterministic else ("layouts",)
-    for number, case in enumerate(samples.cases(name, setting.dim, setting.samples)):
-        expected, actual = Run(case, "cpu", tracked=False), Run(case, device, tracked=True)
+    outcome, device = Outcome(name), setting.device
+    for number, case in enumerate(samples.cases(name, setting)):
+        topics = ("dtypes", "layouts", *("values", "gradients") * case.deterministic)
+        expected = Run(case, setting._replace(device="cpu"), tracked=False)
+        if expected.errors and setting.subject in ("autocast", "second derivatives"):
+            continue  # eager lacks the dtype, or the formula
+        actual = Run(case, setting, tracked=True)
         error = _difference(actual, expected, topics)
-        if error is None:
+        if actual.unreported:
+            outcome.failures.append(f"sample {number}: Trace.syncs lacks {actual.unreported}")
+        elif error is None:
             outcome.forward_syncs = sorted({*outcome.forward_syncs, *actual.syncs["forward"]})
             outcome.backward_syncs = sorted({*outcome.backward_syncs, *actual.syncs["backward"]})
         elif device == "xla" and _is_the_devices_fault(case, actual, expected, topics):
@@ -160,7 +186,7 @@ def main():
         import torch_xla
 
         torch_xla.device()
-    names = names or list(samples.OPS)
+    names = names or samples.names(setting)
     print(MARK, json.dumps(names), flush=True)
     for name in names:
         faulthandler.dump_traceback_later(_SECONDS_FOR_AN_OP, exit=True)
