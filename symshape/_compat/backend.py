@@ -52,6 +52,15 @@ _LACKING_ON_XLA = frozenset(
         *("div", "floor_divide"),  # take integers through float32
         "fill",  # reads a value that is a tensor
         "index_select",  # aborts the process if the indices come from topk
+        "count_nonzero",  # keeps the input's dtype, and mistakes the dimensions
+        *("clamp_min", "clamp_max"),  # cannot broadcast a bound of lower rank
+        "_linalg_svd",  # makes Vh by swapping the first two dimensions, even of a batch
+        "_linalg_slogdet",  # leaves out the factors that its backward needs
+        "elu_backward",  # takes its input for the result
+        "avg_pool.divisor_override",  # also divides by the share of a window that is not padding
+        "amax",  # starts from the lowest finite number, as max, amin and min do from theirs
+        "native_batch_norm",  # keeps a running variance that is biased
+        "float16 totals",  # counts and squares overflow, where eager's kernels widen
         "max_pool",  # asserts while functionalization is held back
         "einsum",  # its autograd kernel cannot take a tracked tensor
         *("native_layer_norm", "scaled_dot_product_attention"),  # are split up with plain sizes

@@ -8,11 +8,19 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
+from symshape._compat.backend import lacks
 from symshape._compat.core import Argument, OpOverload
 from symshape._compat.names import aten
-from symshape.dispatch.registry import decompose_as_torch_does, decomposition, pointwise, rule
+from symshape.dispatch.registry import (
+    decompose_as_torch_does,
+    decomposition,
+    pointwise,
+    rule,
+    where_lacking,
+)
 from symshape.layouts.views import wrap_dim
 from symshape.ops._kit.composite import precondition
+from symshape.tensors.padded.broadcast import expanded
 from symshape.tensors.padded.value import Padded
 
 _ACTIVATIONS = (
@@ -20,6 +28,24 @@ _ACTIVATIONS = (
     *("leaky_relu", "elu", "gelu", "mish", "silu", "_prelu_kernel"),
 )
 pointwise(*(aten[name + suffix] for name in _ACTIVATIONS for suffix in ("", "_backward")))
+
+
+@rule(aten.elu_backward.default, always=where_lacking)
+def elu_backward(
+    op: OpOverload,
+    grad: Padded,
+    alpha: float,
+    scale: float,
+    input_scale: float,
+    is_result: bool,
+    x: Padded,
+) -> Padded:
+    if not lacks(x.device, op.name()):
+        return NotImplemented
+    limit = alpha * scale
+    below = x.data + limit if is_result else (x.data * input_scale).exp() * limit
+    slope = (below * input_scale).masked_fill(x.data > 0, scale)
+    return x.like(expanded(grad, x.sizes).data * slope)
 
 
 decompose_as_torch_does(aten.glu, aten.glu_backward)

@@ -2,53 +2,77 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
-from symshape._compat.backend import backend_of
+from symshape._compat import core
+from symshape._compat.backend import backend_of, lacks
 from symshape._compat.core import Args, Argument, OpOverload, Result
 from symshape._compat.names import aten
+from symshape._compat.trees import tensors_in
 from symshape.dispatch.call import Call
-from symshape.dispatch.overloads import info_of
-from symshape.dispatch.registry import decompose_as_torch_does, intercept
+from symshape.dispatch.overloads import info_of, named_arguments, overloads
+from symshape.dispatch.registry import decompose_as_torch_does, decomposition, intercept
 from symshape.dispatch.results import finish
 from symshape.ops._kit.buffers import zero_padded
 from symshape.ops._kit.composite import composite, composite_with_func
-from symshape.ops._kit.dtypes import for_summing
+from symshape.ops._kit.dtypes import for_summing, widened
 from symshape.ops._kit.images import formatted_like
 from symshape.runtime.checks import require
 from symshape.symbolic.terms import ne, product
 from symshape.tensors.tensor import Tracked, is_dynamic, layout_of, store, unwrap
 
-decompose_as_torch_does(
-    *(aten.native_batch_norm, aten.native_batch_norm_backward, aten.batch_norm_backward),
-    *(aten._native_batch_norm_legit, aten._native_batch_norm_legit_functional),
-    *(aten._native_batch_norm_legit_no_training, aten._batch_norm_with_update_functional),
-)
+decompose_as_torch_does(aten.native_batch_norm_backward, aten.batch_norm_backward)
 
 
-@intercept(aten.native_batch_norm.default)
-def with_viewed_statistics(
-    op: OpOverload,
-    x: Tensor,
-    weight: Tensor | None,
-    bias: Tensor | None,
-    mean: Tensor,
-    variance: Tensor,
-    *rest: Argument,
-) -> Result:
-    """Its schema hides that it writes, so running statistics that are views are stored here."""
-    tensors = (x, weight, bias, mean, variance)
-    if Tracked not in (type(mean), type(variance)) or any(map(is_dynamic, tensors)):
+def _with_eagers_statistics(op: OpOverload, x: Tensor, *args: Argument) -> Result:
+    """torch's decomposition, whose saved statistics are those of one device or another."""
+    by_torch = core.decomposition_of(op)
+    assert by_torch is not None
+    result, *rest = by_torch(widened(x), *args)
+    dtype = next((t.dtype for t in tensors_in(args)), x.dtype)
+    training = named_arguments(op, (x, *args)).get("training", "no_training" not in op.name())
+    rest[:2] = (t.to(dtype) if training else t.new_empty(0, dtype=dtype) for t in rest[:2])
+    return result.to(x.dtype), *rest
+
+
+for _op in overloads(
+    *(aten.native_batch_norm.default, aten._native_batch_norm_legit.no_stats),
+    *(aten._native_batch_norm_legit_functional, aten._native_batch_norm_legit_no_training.default),
+    aten._batch_norm_with_update_functional,
+):
+    decomposition(_op)(functools.partial(_with_eagers_statistics, _op))
+
+
+def _on_device(op: OpOverload, x: Tensor, *args: Argument) -> Result:
+    """The device's own kernel on static data, and Bessel's correction if it leaves that out."""
+    *_, variance, training, momentum, _ = args
+    if not (training and variance is not None and lacks(x.device, "native_batch_norm")):
+        return op(x, *args)
+    kept = variance * (1 - momentum)
+    results = op(x, *args)
+    count = x.numel() // max(variance.numel(), 1)
+    variance.add_(variance - kept, alpha=1 / (count - 1) if count != 1 else math.nan)
+    return results
+
+
+@intercept(aten.native_batch_norm.default, aten._native_batch_norm_legit.default)
+def with_running_statistics(op: OpOverload, x: Tensor, *args: Argument) -> Result:
+    """Its schema may hide that it writes, so running statistics are stored here."""
+    tensors, rest = (x, *args[:4]), args[4:]
+    if args[3] is None or not rest[0] or any(map(is_dynamic, tensors)):
         return NotImplemented
-    copies: list[Argument] = [t if t is None else unwrap(t).data.clone() for t in tensors]
-    *inputs, new_mean, new_variance = copies
-    results = op(*inputs, new_mean, new_variance, *rest)
-    store(mean, new_mean)
-    store(variance, new_variance)
+    if Tracked not in map(type, args[2:4]) and not lacks(x.device, "native_batch_norm"):
+        return NotImplemented
+    data: list[Argument] = [t if t is None else unwrap(t).data for t in tensors]
+    running = [t.clone() for t in data[3:]]
+    results = _on_device(aten.native_batch_norm.default, *data[:3], *running, *rest)
+    for kept, new in zip(tensors[3:], running):
+        store(kept, new)
     return finish(Call(info_of(op), (*tensors, *rest), {}), results)
 
 

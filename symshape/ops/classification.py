@@ -11,6 +11,7 @@ from symshape._compat.core import OpOverload, Result
 from symshape._compat.names import aten
 from symshape.dispatch.registry import rule
 from symshape.ops._kit.composite import composite
+from symshape.ops._kit.dtypes import widened
 from symshape.ops._kit.reducing import MEAN, NONE, reduced
 from symshape.runtime.checks import require, require_all
 from symshape.tensors.padded import indices as safe
@@ -51,8 +52,8 @@ def nll_loss_forward(
     losses = (-picked * scale).masked_fill(ignored, 0)
     if reduction == NONE:
         return target.like(losses), scale.new_zeros(())
-    total, count = losses.sum(), scale.sum()
-    return total / count if reduction == MEAN else total, count
+    total, count = widened(losses).sum(), widened(scale).sum()
+    return (total / count if reduction == MEAN else total).to(x.dtype), count.to(x.dtype)
 
 
 @rule(aten.nll_loss_backward.default, aten.nll_loss2d_backward.default)
@@ -71,10 +72,12 @@ def nll_loss_backward(
         return NotImplemented
     x, target, weight = found
     scale = grad.resized(target.sizes).data if reduction == NONE else grad.data
-    scale = -scale / count.data if reduction == MEAN else -scale
-    ignored = target.data == ignore
-    if weight is not None:
-        scale = scale * weight[target.data.masked_fill(ignored, 0)]
+    ignored, total = target.data == ignore, count.data
+    weights = None if weight is None else weight[target.data.masked_fill(ignored, 0)]
+    if reduction == MEAN and x.dtype == torch.float16:  # in which the saved count may be infinite
+        total = (~ignored if weights is None else weights.masked_fill(ignored, 0)).float().sum()
+    scale = -widened(scale) / total if reduction == MEAN else -scale
+    scale = (scale if weights is None else scale * widened(weights)).to(x.dtype)
     classes = along(backend.indices(x.data.shape[1], x.device), 1, x.ndim)
     scale = scale.expand(ignored.shape).masked_fill(ignored, 0).unsqueeze(1)
     return x.like(scale.expand(x.data.shape).masked_fill(classes != target.data.unsqueeze(1), 0))
@@ -129,12 +132,14 @@ def cross_entropy(
         losses = -(weighted * (target * (1 - label_smoothing) + label_smoothing / classes)).sum(dim)
         return reduced(losses, reduction)
     loss, kept = nll_loss(logs, target, weight, reduction, ignore_index), target != ignore_index
-    uniform = -weighted.sum(dim).masked_fill(~kept, 0)
+    uniform = -widened(weighted.sum(dim)).masked_fill(~kept, 0)
     if reduction != NONE:
         uniform = uniform.sum()
     if reduction == MEAN:
-        uniform = uniform / (kept if weight is None else weight[target * kept] * kept).sum()
-    return (1 - label_smoothing) * loss + uniform * (label_smoothing / classes)
+        uniform = (
+            uniform / (kept if weight is None else widened(weight)[target * kept] * kept).sum()
+        )
+    return (1 - label_smoothing) * loss + (uniform * (label_smoothing / classes)).to(loss.dtype)
 
 
 def _hinges(margins: Tensor, counted: Tensor) -> Tensor:

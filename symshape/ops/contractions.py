@@ -32,6 +32,8 @@ def tensordot(a: Tensor, b: Tensor, dims_a: list[int], dims_b: list[int]) -> Ten
     shared = common_sizes(a.shape[len(left) :], b.shape[:count])
     a = broadcast_to(a, [*left, *shared]).reshape(math.prod(left), math.prod(shared))
     b = broadcast_to(b, [*shared, *right]).reshape(math.prod(shared), math.prod(right))
+    if not (left or right):  # as in eager, where autocast then leaves it alone
+        return a[0].dot(b[:, 0])
     return aten._unsafe_view(a.mm(b), [*left, *right])
 
 

@@ -14,12 +14,13 @@ from symshape.dispatch.registry import decompose_as_torch_does, decomposition, r
 from symshape.ops._kit.broadcasting import broadcast_to, common_sizes, shared_size
 from symshape.ops._kit.buffers import at_capacity, cut_to
 from symshape.ops._kit.composite import composite, dynamic_or_lacking
+from symshape.ops._kit.dtypes import is_half, where_overflowing
 from symshape.ops._kit.reducing import Dims, reduced_dims, reduced_sizes, require_entries
 from symshape.runtime.sizes import holds
 from symshape.tensors.padded.value import Padded
 
 
-@rule(aten.linalg_vector_norm.default)
+@rule(aten.linalg_vector_norm.default, always=where_overflowing)
 def vector_norm(
     op: OpOverload,
     x: Padded,
@@ -32,7 +33,11 @@ def vector_norm(
     if order < 0 or order == math.inf:
         require_entries(x, dims, "linalg.vector_norm")
     data = x.filled(math.inf if order < 0 else 0, dims)
-    return Padded(op(data, order, dim, keepdim, dtype=dtype), reduced_sizes(x, dims, keepdim))
+    if is_half(data) and dtype in (None, x.dtype):
+        norms = op(data.float(), order, dim, keepdim).to(x.dtype)
+    else:
+        norms = op(data, order, dim, keepdim, dtype=dtype)
+    return Padded(norms, reduced_sizes(x, dims, keepdim))
 
 
 @decomposition(
@@ -40,6 +45,7 @@ def vector_norm(
     aten.norm.ScalarOpt_dim,
     aten.norm.ScalarOpt_dtype,
     aten.norm.ScalarOpt_dim_dtype,
+    always=where_overflowing,
 )
 def norm(
     x: Tensor,

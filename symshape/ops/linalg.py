@@ -8,19 +8,28 @@ from __future__ import annotations
 
 import collections
 import functools
+import math
 from collections.abc import Iterator, Sequence
 
 import torch
 from torch import Tensor, linalg
 
-from symshape._compat.core import Argument, Func, Result
+from symshape._compat import autocast, core
+from symshape._compat.backend import lacks
+from symshape._compat.core import Argument, Ctx, Func, OpOverload, Result
+from symshape._compat.names import aten
 from symshape._compat.trees import map_values
+from symshape.dispatch.registry import function, rule, where_lacking
 from symshape.ops._kit.broadcasting import broadcast_to, common_sizes, shared_size
 from symshape.ops._kit.buffers import at_capacity, cut_to
-from symshape.ops._kit.composite import composite, composite_with_func, precondition
+from symshape.ops._kit.composite import composite, composite_with_func, needs_gradient, precondition
 from symshape.ops._kit.reducing import Dims
 from symshape.runtime.capacity import capacities_of
+from symshape.runtime.checks import require_all
+from symshape.runtime.context import here, using
+from symshape.runtime.scope import Scope
 from symshape.runtime.sizes import Size, to_terms
+from symshape.tensors.padded.value import Padded
 
 # The dimensions of each operand after its batch, then those of each result that may be dynamic.
 # A capital must be static, in one operand at least. "P" is a vector of pivots.
@@ -97,8 +106,75 @@ def _on_buffers(signature: str, func: Func, *args: Argument, **options: Argument
     return map_values(lambda y: cut_to(y, result_sizes[: y.dim()]), results)
 
 
+@function("linalg.eig", "linalg.eigh")
+def eigenvectors(func: Func, *args: Argument, **options: Argument) -> Result:
+    """Under a dispatch mode, the backward no longer checks that the loss ignores their phases."""
+    results = func(*args, **options)
+    if results[1].is_complex() and results[1].requires_grad:
+        results[1].register_hook(
+            functools.partial(_check_phases, here().scope, results[1].detach())
+        )
+    return results
+
+
+def _check_phases(scope: Scope, vectors: Tensor, grad: Tensor | None) -> None:
+    if grad is not None:
+        with using(scope):
+            turns = (vectors.conj() * grad.detach()).sum(-2).imag
+            require_all(turns.abs() <= 1e-2, "the loss depends on the phase of an eigenvector")
+
+
+@rule(aten._linalg_svd.default, always=where_lacking)
+def svd(
+    op: OpOverload,
+    x: Padded,
+    full_matrices: bool = False,
+    compute_uv: bool = True,
+    driver: str | None = None,
+) -> Result:
+    if x.dynamic():
+        return NotImplemented
+    u, s, vh = op(x.data, full_matrices, compute_uv, driver=driver)
+    if compute_uv and x.ndim > 2 and lacks(x.device, op.name()):
+        vh = vh.transpose(0, 1).mT
+    return u, s, vh
+
+
+class _Slogdet(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Ctx, x: Tensor) -> Result:
+        sign, logarithm = aten._linalg_slogdet.default(x)[:2]
+        ctx.save_for_backward(x)
+        ctx.mark_non_differentiable(sign)
+        return sign, logarithm
+
+    @staticmethod
+    def backward(ctx: Ctx, _: Tensor, grad: Tensor) -> Tensor:
+        return grad[..., None, None] * linalg.inv_ex(*ctx.saved_tensors).inverse.mT
+
+
+def _lacks_slogdets_gradient(x: Tensor) -> bool:
+    return needs_gradient(x) and x.is_floating_point() and lacks(x.device, "_linalg_slogdet")
+
+
+@composite_with_func("linalg.slogdet", "slogdet", "logdet", when=_lacks_slogdets_gradient)
+def slogdet(func: Func, input: Tensor) -> Result:
+    sign, logarithm = _Slogdet.apply(input)
+    if func.__name__ == "logdet":
+        return logarithm.masked_fill(sign < 0, math.nan)
+    return getattr(torch.return_types, func.__name__)((sign, logarithm))
+
+
 for _signature, _names in _SIGNATURES.items():
     composite_with_func(*_names)(functools.partial(_on_buffers, _signature))
+
+
+@composite("linalg.pinv", when=lambda x: autocast.is_on(x.device))
+def pinv(*args: Argument, **options: Argument) -> Tensor:
+    """Its kernel ends in a product, which autocast does not reach beneath a dispatch mode."""
+    with core.no_autocast():
+        result = linalg.pinv(*args, **options)
+    return autocast.cast(torch.get_autocast_dtype(result.device.type), result)
 
 
 @composite("linalg.svdvals")

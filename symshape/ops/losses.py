@@ -23,6 +23,7 @@ from symshape.dispatch.registry import (
 )
 from symshape.ops._kit.broadcasting import broadcast_to, common_sizes
 from symshape.ops._kit.composite import composite, dynamic_or_lacking
+from symshape.ops._kit.dtypes import where_overflowing, widened
 from symshape.ops._kit.reducing import MEAN, NONE, SUM, reduced, true_mean
 from symshape.runtime.checks import require_all
 from symshape.runtime.sizes import holds
@@ -55,6 +56,7 @@ for _packet in (aten.mse_loss_backward, aten.smooth_l1_loss_backward, aten.huber
     aten.smooth_l1_loss.default,
     aten.binary_cross_entropy.default,
     aten.binary_cross_entropy_with_logits.default,
+    always=where_overflowing,
 )
 def entrywise(op: OpOverload, *args: Argument) -> Padded | Tensor:
     given = named_arguments(op, args)
@@ -80,8 +82,9 @@ def smooth_l1_backward(
     """A rule as well as a decomposition, because detectors call it on every step."""
     if x.sizes != y.sizes or grad.sizes not in ((), x.sizes) or not beta:
         return NotImplemented
-    scale = grad.data / x.count() if reduction == MEAN else grad.data
-    return x.like(((x.data - y.data) / beta).clamp(-1, 1) * scale)
+    scale = widened(grad.data) / x.count() if reduction == MEAN else grad.data
+    slopes = ((x.data - y.data) / beta).clamp(-1, 1)
+    return x.like((widened(slopes) * scale).to(slopes.dtype))
 
 
 _REDUCTIONS = ("none", "mean", "sum")

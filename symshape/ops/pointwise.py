@@ -40,6 +40,8 @@ _FORMULAS: dict[OpOverload, Callable[..., Tensor]] = {
     aten.logaddexp2.default: lambda a, b: logaddexp(a * math.log(2), b * math.log(2)) / math.log(2),
     aten.fmax.default: lambda a, b: torch.where((b != b) | (a > b), a, b),
     aten.fmin.default: lambda a, b: torch.where((b != b) | (a < b), a, b),
+    aten.clamp_min.Tensor: torch.maximum,
+    aten.clamp_max.Tensor: torch.minimum,
     aten.exp2.default: lambda x: torch.pow(2, x),
     aten.isposinf.default: lambda x: x == math.inf,
     aten.heaviside.default: lambda x, at_zero: torch.where(x == 0, at_zero, (x > 0).to(x.dtype)),
@@ -48,9 +50,9 @@ _FORMULAS: dict[OpOverload, Callable[..., Tensor]] = {
 
 @rule(*_FORMULAS, always=where_lacking)
 def by_formula(op: OpOverload, *operands: Padded) -> Padded:
-    dtype = operands[0].dtype
+    dtype, name = operands[0].dtype, core.schema(op).name
     suits = all(
-        isinstance(x, Padded) and lacks(x.device, op.name()) and x.dtype == dtype for x in operands
+        isinstance(x, Padded) and lacks(x.device, name) and x.dtype == dtype for x in operands
     )
     if not (suits and dtype.is_floating_point):
         return NotImplemented

@@ -17,6 +17,7 @@ from symshape._compat.names import aten
 from symshape.dispatch.registry import rule
 from symshape.ops._kit.buffers import at_capacity, cut_to
 from symshape.ops._kit.composite import composite, dynamic_or_lacking, precondition
+from symshape.ops._kit.dtypes import widened
 from symshape.ops._kit.images import (
     by_plane,
     formatted_like,
@@ -59,9 +60,12 @@ def _each(value: Window, rank: int) -> list[int]:
     return values * rank if len(values) == 1 else values
 
 
+def _is_poolable(x: Tensor, rank: int) -> bool:
+    return x.dim() - rank in (1, 2) and x.is_floating_point()
+
+
 def _has_dynamic_length(x: Tensor, rank: int) -> bool:
-    suits = x.dim() - rank in (1, 2) and x.is_floating_point()
-    return suits and any(type(size) is not int for size in x.shape[-rank:])
+    return _is_poolable(x, rank) and any(type(size) is not int for size in x.shape[-rank:])
 
 
 def _pooled_sizes(x: Tensor, window: Sequence[list[int]], ceil_mode: bool) -> list[int]:
@@ -124,7 +128,9 @@ def _avg_pool(
     divisor_override: int | None = None,
 ) -> Result:
     window = [_each(v, rank) for v in (kernel_size, stride or kernel_size, padding)]
-    if not _has_dynamic_length(input, rank) or any(len(values) != rank for values in window):
+    goes_wrong = bool(divisor_override) and lacks(input.device, "avg_pool.divisor_override")
+    is_ours = _has_dynamic_length(input, rank) or (goes_wrong and _is_poolable(input, rank))
+    if not is_ours or any(len(values) != rank for values in window):
         return NotImplemented
     sizes = _pooled_sizes(input, [*window, [1] * rank], ceil_mode)
 
@@ -136,7 +142,8 @@ def _avg_pool(
         """Sums of windows, over the kernel's size. A spare window keeps each from being cut."""
         spare = [n for width in reversed(window[0]) for n in (0, width)]
         pool = getattr(F, f"avg_pool{rank}d")
-        return pool(F.pad(at_capacity(x), spare), *window[:2], padding)
+        pooled = pool(F.pad(at_capacity(x), spare), *window[:2], padding)
+        return pooled[(..., *(slice(n if type(n) is int else None) for n in sizes[-rank:]))]
 
     result = cut_to(totals(input, window[2]), sizes)
     if divisor_override is not None:
@@ -176,11 +183,11 @@ def _adaptive_pool(
         outside = outside[(..., *[None] * (-1 - dim))]
         values = values.unsqueeze(dim - 1)
         if kind == "avg":
-            values = values.masked_fill(outside, 0).sum(dim) / (~outside).sum(dim)
+            values = widened(values).masked_fill(outside, 0).sum(dim) / (~outside).sum(dim)
         else:
             values, best = values.masked_fill(outside, -math.inf).max(dim)
             indices, step = indices.gather(dim, best) + best * step, step * size
-    values = formatted_like(values, input)
+    values = formatted_like(values.to(input.dtype), input)
     return (values, formatted_like(indices, input)) if indexed else values
 
 
@@ -195,7 +202,9 @@ for _rank in (1, 2, 3):
         composite(_function, when=dynamic_or_lacking("max_pool"))(
             functools.partial(_max_pool, _rank, _indexed)
         )
-    composite(f"F.avg_pool{_rank}d")(functools.partial(_avg_pool, _rank))
+    composite(f"F.avg_pool{_rank}d", when=dynamic_or_lacking("avg_pool.divisor_override"))(
+        functools.partial(_avg_pool, _rank)
+    )
     for _kind, _suffix in (("avg", ""), ("max", ""), ("max", "_with_indices")):
         composite(f"F.adaptive_{_kind}_pool{_rank}d{_suffix}")(
             functools.partial(_adaptive_pool, _kind, _rank, bool(_suffix))

@@ -11,12 +11,21 @@ from torch import Tensor
 from symshape._compat.backend import lacks
 from symshape._compat.core import Argument, Func, OpOverload, Result
 from symshape._compat.names import aten
-from symshape._compat.trees import map_values
+from symshape._compat.trees import map_values, tensors_in
+from symshape.dispatch.call import Call
 from symshape.dispatch.registry import annotation, decompose_as_torch_does, rule
 from symshape.layouts.views import wrap_dim
 from symshape.ops._kit.buffers import at_capacity, cut_to
 from symshape.ops._kit.composite import composite, is_dynamic_with_gradient
-from symshape.ops._kit.dtypes import highest, lowest, require_inexact
+from symshape.ops._kit.dtypes import (
+    highest,
+    is_half,
+    lowest,
+    require_inexact,
+    where_overflowing,
+    widened,
+    would_overflow,
+)
 from symshape.ops._kit.ranges import index_into, is_whole, keeps_range, most_entries, range_of_value
 from symshape.ops._kit.reducing import Dims, reduced_dims, reduced_sizes, require_entries, true_mean
 from symshape.symbolic.intervals import combine
@@ -25,6 +34,7 @@ from symshape.tensors.known import Values, values_of
 from symshape.tensors.padded import strided
 from symshape.tensors.padded.value import Padded
 from symshape.tensors.selection import count_of
+from symshape.tensors.tensor import is_dynamic
 
 _IDENTITIES: dict[Func, Callable[[torch.dtype], float]] = {
     **dict.fromkeys((aten.sum, aten.nansum, aten.any, aten.count_nonzero), lambda _: 0),
@@ -34,7 +44,21 @@ _IDENTITIES: dict[Func, Callable[[torch.dtype], float]] = {
 }
 
 
-@rule(*_IDENTITIES)
+def _goes_wrong(call: Call) -> bool:
+    identity = _IDENTITIES[(call.info.functional or call.info).op.overloadpacket]
+    if identity in (lowest, highest):
+        is_float = call.tensors[0].is_floating_point()
+        return call.backend.lacks("amax") and is_float and len(call.tensors) == 1
+    return call.backend.lacks("count_nonzero")
+
+
+def _with_infinity(extremes: Tensor, data: Tensor, dims: list[int], infinity: float) -> Tensor:
+    """For a device on which the maximum of nothing but minus infinity is finite."""
+    return extremes.masked_fill((data == infinity).all(dims).reshape(extremes.shape), infinity)
+
+
+@rule(aten.sum, aten.nansum, aten.any, aten.prod, aten.all, aten.argmax, aten.argmin)
+@rule(aten.max, aten.amax, aten.min, aten.amin, aten.count_nonzero, always=_goes_wrong)
 def reduce(op: OpOverload, x: Padded, *args: Argument, **options: Argument) -> Result:
     dim, keepdim = (*args, None, False)[0], len(args) > 1 and args[1]
     if op in (aten.any.dims, aten.all.dims) and dim == []:  # for these, none means none
@@ -54,11 +78,18 @@ def reduce(op: OpOverload, x: Padded, *args: Argument, **options: Argument) -> R
     if op is aten.nansum.default and lacks(data.device, "nansum"):
         op, data = aten.sum.dim_IntList, data.masked_fill(data != data, 0)
         args = (dims, keepdim)
+    if op.overloadpacket is aten.count_nonzero and lacks(data.device, "count_nonzero"):
+        op, data, args = aten.sum.dim_IntList, data != 0, (dims,)
     result = op(data, *args, **options)
+    if identity in (lowest, highest) and lacks(data.device, "amax") and dims:
+        first, *rest = tensors_in(result)
+        if first.is_floating_point():
+            first = _with_infinity(first, data, dims, identity(x.dtype))
+            result = (first, *rest) if rest else first
     return map_values(lambda data: Padded(data, sizes), result)
 
 
-@rule(aten.mean.default, aten.mean.dim)
+@rule(aten.mean.default, aten.mean.dim, always=where_overflowing)
 def mean(
     op: OpOverload,
     x: Padded,
@@ -72,6 +103,13 @@ def mean(
     return Padded(data.to(dtype), reduced_sizes(x, dims, keepdim))
 
 
+@composite("nanmean", when=lambda x: is_half(x) and (is_dynamic(x) or would_overflow(x)))
+def nanmean(
+    input: Tensor, dim: Dims = None, keepdim: bool = False, *, dtype: torch.dtype | None = None
+) -> Tensor:
+    return input.float().nanmean(dim, keepdim).to(input.dtype) if dtype is None else NotImplemented
+
+
 @rule(aten.logsumexp.default)
 def logsumexp(op: OpOverload, x: Padded, dim: Dims, keepdim: bool = False) -> Padded:
     dims = reduced_dims(x, dim)
@@ -79,11 +117,12 @@ def logsumexp(op: OpOverload, x: Padded, dim: Dims, keepdim: bool = False) -> Pa
         return NotImplemented
     if not x.data.numel():
         return Padded(op(x.data, dim, keepdim), reduced_sizes(x, dims, keepdim))
-    data = x.like(x.data.to(torch.result_type(x.data, 1.0))).filled(-math.inf, dims)
+    dtype = torch.result_type(x.data, 1.0)
+    data = x.like(widened(x.data.to(dtype))).filled(-math.inf, dims)
     peak = data.amax(dims, keepdim=True)
     peak = peak.masked_fill(peak.abs() == math.inf, 0)  # XLA's own gives NaN for a row of -inf
     total = (data - peak).exp().sum(dims, keepdim).log()
-    return Padded(total + peak.reshape(total.shape), reduced_sizes(x, dims, keepdim))
+    return Padded((total + peak.reshape(total.shape)).to(dtype), reduced_sizes(x, dims, keepdim))
 
 
 decompose_as_torch_does(aten.aminmax, aten.trace)

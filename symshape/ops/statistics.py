@@ -11,14 +11,27 @@ from torch import Tensor
 from symshape._compat.core import Argument, Ctx, OpOverload, Result
 from symshape._compat.names import aten
 from symshape.dispatch.registry import rule
-from symshape.ops._kit.composite import composite, is_dynamic_with_gradient
-from symshape.ops._kit.dtypes import require_inexact
+from symshape.ops._kit.composite import composite, needs_gradient
+from symshape.ops._kit.dtypes import (
+    in_float32,
+    require_inexact,
+    where_overflowing,
+    widened,
+    would_overflow,
+)
 from symshape.ops._kit.reducing import Dims, reduced_dims, reduced_sizes, true_mean
 from symshape.ops._kit.reverse_only import ReverseOnly
 from symshape.tensors.padded.value import Padded
+from symshape.tensors.tensor import is_dynamic
 
 
-@rule(aten.var.correction, aten.std.correction, aten.var_mean.correction, aten.std_mean.correction)
+@rule(
+    aten.var.correction,
+    aten.std.correction,
+    aten.var_mean.correction,
+    aten.std_mean.correction,
+    always=where_overflowing,
+)
 def spread(
     op: OpOverload,
     x: Padded,
@@ -66,14 +79,15 @@ class _Spread(ReverseOnly):
         return grad.reshape(mean.shape) * slope, None, None, None, None
 
 
+@in_float32
 def _spread(
-    name: str,
     input: Tensor,
     dim: Argument = None,
     unbiased: bool = True,
     keepdim: bool = False,
     *,
     correction: float | None = None,
+    name: str,
 ) -> Result:
     if isinstance(dim, bool):
         dim, unbiased = None, dim
@@ -84,11 +98,16 @@ def _spread(
     return (result, input.mean(dims, keepdim)) if name.endswith("mean") else result
 
 
+def _needs_our_gradient(x: Tensor) -> bool:
+    return needs_gradient(x) and (is_dynamic(x) or would_overflow(x))
+
+
 for _name in ("var", "std", "var_mean", "std_mean"):
-    composite(_name, when=is_dynamic_with_gradient)(functools.partial(_spread, _name))
+    composite(_name, when=_needs_our_gradient)(functools.partial(_spread, name=_name))
 
 
 @composite("cov")
+@in_float32
 def cov(
     input: Tensor,
     *,
@@ -105,7 +124,9 @@ def cov(
         return NotImplemented
     x = torch.atleast_2d(input)
     x = x - x.mean(1, keepdim=True)
-    return (x @ x.T / (x.new_full((), x.shape[1]) - correction).clamp(min=0)).squeeze()
+    products = x @ x.T  # which autocast may narrow
+    freedom = (x.new_full((), x.shape[1]) - correction).clamp(min=0)
+    return (widened(products) / freedom).to(products.dtype).squeeze()
 
 
 @composite("corrcoef")

@@ -2,12 +2,21 @@
 
 from __future__ import annotations
 
+import functools
 import math
+from typing import cast
 
 import torch
 from torch import Tensor
 
-from symshape._compat.core import Result
+from symshape._compat.backend import lacks
+from symshape._compat.core import Argument, Result
+from symshape._compat.trees import map_values
+from symshape.dispatch.call import Call
+from symshape.dispatch.registry import H
+from symshape.tensors.tensor import is_dynamic
+
+_FEW = 2048  # float16 counts exactly this far
 
 
 def highest(dtype: torch.dtype) -> Result:
@@ -25,6 +34,39 @@ def lowest(dtype: torch.dtype) -> Result:
 def for_summing(data: Tensor) -> Tensor:
     """Half precision is widened, as eager's kernels do inside."""
     return data.to(torch.promote_types(data.dtype, torch.float32))
+
+
+def is_half(value: Argument) -> bool:
+    return isinstance(value, Tensor) and value.dtype in (torch.float16, torch.bfloat16)
+
+
+def widened(data: Argument) -> Result:
+    """``for_summing``, which leaves all but half precision as it is."""
+    return data.float() if is_half(data) else data
+
+
+def in_float32(body: H) -> H:
+    """A function whose first argument, if in half precision, is widened until its results."""
+
+    @functools.wraps(body)
+    def wide(input: Tensor, *args: Argument, **kwargs: Argument) -> Result:
+        results = body(widened(input), *args, **kwargs)
+        if not is_half(input) or results is NotImplemented:
+            return results
+        return map_values(lambda y: y.to(input.dtype) if y.is_floating_point() else y, results)
+
+    return cast(H, wide)
+
+
+def would_overflow(x: Tensor) -> bool:
+    """Whether the device's own reductions of a static ``x`` would count or square past float16."""
+    is_risky = x.dtype == torch.float16 and lacks(x.device, "float16 totals")
+    return is_risky and not is_dynamic(x) and x.numel() > _FEW
+
+
+def where_overflowing(call: Call) -> bool:
+    """For ``always=``."""
+    return call.backend.lacks("float16 totals") and would_overflow(call.tensors[0])
 
 
 def require_inexact(dtype: torch.dtype, name: str) -> None:

@@ -1,0 +1,81 @@
+"""Half precision over more rows than it can count, autocast, and the default dtype."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import symshape
+
+ROWS = 100_000
+
+
+def classes(x):
+    return (x[:, 0] > 0).long()
+
+
+# Each gives a result, and a gradient once scaled, that half precision can hold.
+OVER_MANY_ROWS = {
+    "sum": lambda x: x.sum(0) / 64,
+    "mean": lambda x: x.abs().mean(),
+    "mean along": lambda x: x.abs().mean(0),
+    "nanmean": lambda x: x.abs().nanmean(0),
+    "over a size": lambda x: x.sum(0) / x.shape[0],
+    "var": lambda x: x.var(),
+    "std": lambda x: x.std(0),
+    "var_mean": lambda x: sum(torch.var_mean(x, 0)),
+    "norm": lambda x: x.norm(dim=0) / 512,
+    "logsumexp": lambda x: x.logsumexp(0),
+    "softmax": lambda x: x.softmax(0)[::9000] * 32,
+    "log_softmax": lambda x: x.log_softmax(0)[::9000],
+    "cumsum": lambda x: x.cumsum(0)[::9000] / 1024,
+    "logcumsumexp": lambda x: x.logcumsumexp(0)[9000::9000],
+    "cov": lambda x: torch.cov(x.T),
+    "mse": lambda x: F.mse_loss(x, x.detach() / 2),
+    "l1": lambda x: F.l1_loss(x, x.detach() / 2),
+    "smooth_l1": lambda x: F.smooth_l1_loss(x, x.detach() / 2),
+    "huber": lambda x: F.huber_loss(x, x.detach() / 2),
+    "soft_margin": lambda x: F.soft_margin_loss(x, x.detach().sign()),
+    "bce": lambda x: F.binary_cross_entropy(x.sigmoid(), (x > 0).to(x.dtype)),
+    "bce with logits": lambda x: F.binary_cross_entropy_with_logits(x, (x > 0).to(x.dtype)),
+    "cross_entropy": lambda x: F.cross_entropy(x, classes(x)),
+    "smoothed": lambda x: F.cross_entropy(x, classes(x), label_smoothing=0.2),
+    "batch_norm": lambda x: F.batch_norm(x, None, None, training=True)[::9000],
+    "layer_norm": lambda x: F.layer_norm(x.T, x.shape[:1])[:, ::9000],
+    "adaptive pool": lambda x: F.adaptive_avg_pool1d(x.T.abs(), 1),
+}
+
+
+def value_and_gradient(function, x):
+    x = x.detach().requires_grad_()
+    result = function(x[x[:, 0] > -9])
+    return result, torch.autograd.grad(result, x, torch.full_like(result, 1024))[0][::9000]
+
+
+@pytest.mark.parametrize("function", OVER_MANY_ROWS.values(), ids=OVER_MANY_ROWS)
+def test_half_precision_neither_overflows_nor_vanishes(function, device):
+    """Against double precision, since eager's own kernels overflow on a few of these."""
+    x = torch.randn(ROWS + 9, 2, generator=torch.Generator().manual_seed(0)).half() + 0.25
+    x[::12_000] = -10
+    with symshape.track(padding="bound", strict=True):
+        found = value_and_gradient(function, x.to(device))
+    for got, wanted in zip(found, value_and_gradient(function, x.double())):
+        assert got.dtype == torch.float16
+        slack = 0.01 * wanted.abs().max().item()
+        torch.testing.assert_close(got.cpu().double(), wanted, rtol=0.01, atol=slack)
+
+
+def test_result_dtypes_follow_the_default(device):
+    counts = torch.arange(4).to(device)
+    try:
+        for dtype in (torch.float32, torch.float64, torch.float32):
+            torch.set_default_dtype(dtype)
+            with symshape.track(padding="bound"):
+                kept = counts[counts > 0]
+                results = kept / kept.shape[0], kept * (kept.shape[0] / 7), kept.logsumexp(0)
+            assert [result.dtype for result in results] == [dtype] * 3
+            wanted = torch.arange(1, 4) * (3 / 7)
+            torch.testing.assert_close(
+                results[1].cpu(), wanted, rtol=torch.finfo(dtype).eps, atol=0
+            )
+    finally:
+        torch.set_default_dtype(torch.float32)
