@@ -54,7 +54,8 @@ _LACKING_ON_XLA = frozenset(
         "index_select",  # aborts the process if the indices come from topk
         "count_nonzero",  # keeps the input's dtype, and mistakes the dimensions
         *("clamp_min", "clamp_max"),  # cannot broadcast a bound of lower rank
-        "_linalg_svd",  # makes Vh by swapping the first two dimensions, even of a batch
+        "_linalg_svd",  # gives the results for a batch the wrong shapes
+        "linalg_inv_ex",  # gives an `info` that means nothing
         "_linalg_slogdet",  # leaves out the factors that its backward needs
         "elu_backward",  # takes its input for the result
         "avg_pool.divisor_override",  # also divides by the share of a window that is not padding

@@ -104,6 +104,12 @@ def _torch_decomposition(op: OpOverload, *args: Argument, **kwargs: Argument) ->
     return NotImplemented if found is None else found(*args, **kwargs)
 
 
+def on_the_host(*ops: Argument, when: Test) -> None:
+    """Leave calls that the device would get wrong to the fallback, though they are static."""
+    for info in _functional(ops):
+        ENTRIES[info].always.append(when)
+
+
 def pointwise(*ops: Argument) -> None:
     """Treat ops as elementwise although torch does not tag them so."""
     for op in overloads(*ops):

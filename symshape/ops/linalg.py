@@ -19,7 +19,8 @@ from symshape._compat.backend import lacks
 from symshape._compat.core import Argument, Ctx, Func, OpOverload, Result
 from symshape._compat.names import aten
 from symshape._compat.trees import map_values
-from symshape.dispatch.registry import function, rule, where_lacking
+from symshape.dispatch.call import Call
+from symshape.dispatch.registry import function, on_the_host, rule, where_lacking
 from symshape.ops._kit.broadcasting import broadcast_to, common_sizes, shared_size
 from symshape.ops._kit.buffers import at_capacity, cut_to
 from symshape.ops._kit.composite import composite, composite_with_func, needs_gradient, precondition
@@ -121,23 +122,25 @@ def _check_phases(scope: Scope, vectors: Tensor, grad: Tensor | None) -> None:
     if grad is not None:
         with using(scope):
             turns = (vectors.conj() * grad.detach()).sum(-2).imag
-            require_all(turns.abs() <= 1e-2, "the loss depends on the phase of an eigenvector")
+            # Not `<=`: padding has equal eigenvalues, and so may have NaN here.
+            require_all(~(turns.abs() > 1e-2), "the loss depends on the phase of an eigenvector")
 
 
-@rule(aten._linalg_svd.default, always=where_lacking)
-def svd(
-    op: OpOverload,
-    x: Padded,
-    full_matrices: bool = False,
-    compute_uv: bool = True,
-    driver: str | None = None,
-) -> Result:
-    if x.dynamic():
+def _is_a_lacking_batch(call: Call) -> bool:
+    return where_lacking(call) and call.tensors[0].ndim > 2
+
+
+on_the_host(aten._linalg_svd, when=_is_a_lacking_batch)
+
+
+@rule(aten.linalg_inv_ex.default, always=where_lacking)
+def inv_ex(op: OpOverload, x: Padded, check_errors: bool = False) -> Result:
+    """Its ``info`` is 1 for a singular matrix, whichever pivot is zero."""
+    if x.dynamic() or check_errors:
         return NotImplemented
-    u, s, vh = op(x.data, full_matrices, compute_uv, driver=driver)
-    if compute_uv and x.ndim > 2 and lacks(x.device, op.name()):
-        vh = vh.transpose(0, 1).mT
-    return u, s, vh
+    inverse = op(x.data)[0]
+    given, found = (m.isfinite().flatten(-2).all(-1) for m in (x.data, inverse))
+    return inverse, (given & ~found).int()
 
 
 class _Slogdet(torch.autograd.Function):

@@ -63,9 +63,12 @@ def outcomes(setting, names=(), verbose=False):
         if names is None:
             raise RuntimeError("the worker did not start: --verbose shows why")
         for report in reports:
+            if report is None:  # it asks for a fresh process
+                break
             names.pop(0)
             yield Outcome(**report)
-        if names:
-            yield Outcome(names.pop(0), samples=1, failures=["the process died"])
+        else:
+            if names:
+                yield Outcome(names.pop(0), samples=1, failures=["the process died"])
         if not names:
             return

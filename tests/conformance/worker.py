@@ -2,7 +2,6 @@
 
 import contextlib
 import faulthandler
-import gc
 import json
 import re
 import sys
@@ -61,10 +60,6 @@ class Run:
             except Exception as error:
                 # A deferred failure comes later than its cause: the forward pass alone tells which.
                 self.errors["backward" if order else "forward"] = error
-                # A graph that XLA cannot lower would fail the next sample too, while it lives.
-                traceback.clear_frames(error.__traceback__)
-                if setting.device == "xla":
-                    gc.collect()
 
     def _note_syncs(self, phase, trace):
         earlier = len(self.syncs["forward"]) if phase == "backward" else 0
@@ -190,7 +185,11 @@ def main():
     print(MARK, json.dumps(names), flush=True)
     for name in names:
         faulthandler.dump_traceback_later(_SECONDS_FOR_AN_OP, exit=True)
-        print(MARK, json.dumps(vars(check(name, setting))), flush=True)
+        outcome = check(name, setting)
+        print(MARK, json.dumps(vars(outcome)), flush=True)
+        if setting.device == "xla" and not outcome.is_right:
+            # A graph that XLA could not lower would fail every later op of this process.
+            return print(MARK, json.dumps(None), flush=True)
 
 
 if __name__ == "__main__":

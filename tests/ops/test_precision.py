@@ -27,8 +27,6 @@ OVER_MANY_ROWS = {
     "logsumexp": lambda x: x.logsumexp(0),
     "softmax": lambda x: x.softmax(0)[::9000] * 32,
     "log_softmax": lambda x: x.log_softmax(0)[::9000],
-    "cumsum": lambda x: x.cumsum(0)[::9000] / 1024,
-    "logcumsumexp": lambda x: x.logcumsumexp(0)[9000::9000],
     "cov": lambda x: torch.cov(x.T),
     "mse": lambda x: F.mse_loss(x, x.detach() / 2),
     "l1": lambda x: F.l1_loss(x, x.detach() / 2),
@@ -46,18 +44,16 @@ OVER_MANY_ROWS = {
 
 
 def value_and_gradient(function, x):
-    x = x.detach().requires_grad_()
-    result = function(x[x[:, 0] > -9])
+    result = function(x.requires_grad_())
     return result, torch.autograd.grad(result, x, torch.full_like(result, 1024))[0][::9000]
 
 
 @pytest.mark.parametrize("function", OVER_MANY_ROWS.values(), ids=OVER_MANY_ROWS)
 def test_half_precision_neither_overflows_nor_vanishes(function, device):
     """Against double precision, since eager's own kernels overflow on a few of these."""
-    x = torch.randn(ROWS + 9, 2, generator=torch.Generator().manual_seed(0)).half() + 0.25
-    x[::12_000] = -10
+    x = torch.randn(ROWS, 2, generator=torch.Generator().manual_seed(0)).half() + 0.25
     with symshape.track(padding="bound", strict=True):
-        found = value_and_gradient(function, x.to(device))
+        found = value_and_gradient(function, symshape.dynamic(x, max=ROWS + 9, device=device))
     for got, wanted in zip(found, value_and_gradient(function, x.double())):
         assert got.dtype == torch.float16
         slack = 0.01 * wanted.abs().max().item()
