@@ -13,6 +13,10 @@ from symshape._compat import core, signatures
 from symshape._compat.backend import unobserved
 from symshape._compat.core import Args, Argument, Func, Kwargs, OpOverload, Result, Types
 
+# Functions with no rule of their own, which hand all their tensors to one that may have.
+_BUILT_ON: dict[Func, Func] = dict.fromkeys(
+    (torch.instance_norm, torch.nn.functional.instance_norm), torch.batch_norm
+)
 _BLANKS = {"float": 1.0, "bool": False, "str": ""}
 
 
@@ -67,7 +71,7 @@ def dtype_for(func: Func, tensors: Sequence[Tensor]) -> torch.dtype | None:
     """The dtype to which autocast would now cast the arguments of ``func``, if it would."""
     for tensor in tensors if core.any_autocast() else ():
         if is_on(device := tensor.device):
-            return _policy(func, device, torch.get_autocast_dtype(device.type))
+            return _policy(_BUILT_ON.get(func, func), device, torch.get_autocast_dtype(device.type))
     return None
 
 

@@ -54,13 +54,13 @@ _LACKING_ON_XLA = frozenset(
         "index_select",  # aborts the process if the indices come from topk
         "count_nonzero",  # keeps the input's dtype, and mistakes the dimensions
         *("clamp_min", "clamp_max"),  # cannot broadcast a bound of lower rank
-        "_linalg_svd",  # gives the results for a batch the wrong shapes
+        *("_linalg_svd", "linalg_pinv"),  # give the results for a batch the wrong shapes
         "linalg_inv_ex",  # gives an `info` that means nothing
         "_linalg_slogdet",  # leaves out the factors that its backward needs
         "elu_backward",  # takes its input for the result
         "avg_pool.divisor_override",  # also divides by the share of a window that is not padding
         "amax",  # starts from the lowest finite number, as max, amin and min do from theirs
-        "native_batch_norm",  # keeps a running variance that is biased
+        "native_batch_norm",  # keeps a biased running variance, and has no backward in evaluation
         "float16 totals",  # counts and squares overflow, where eager's kernels widen
         "max_pool",  # asserts while functionalization is held back
         "einsum",  # its autograd kernel cannot take a tracked tensor

@@ -45,7 +45,7 @@ def attention(
             else scores + attn_mask
         )
     weights = F.dropout(aten._safe_softmax(scores, -1).to(dtype), dropout_p)
-    result = weights @ value
+    result = (weights @ value).to(query.dtype)
     fused = not dropout_p and not (attn_mask is not None and attn_mask.requires_grad)
     if fused and _can_fuse(query, key, value) and not query.is_contiguous():
         return torch.empty_like(query, dtype=result.dtype).copy_(result)

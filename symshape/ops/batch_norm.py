@@ -26,7 +26,13 @@ from symshape.runtime.checks import require
 from symshape.symbolic.terms import ne, product
 from symshape.tensors.tensor import Tracked, is_dynamic, layout_of, store, unwrap
 
-decompose_as_torch_does(aten.native_batch_norm_backward, aten.batch_norm_backward)
+
+def _lacks_evaluation(call: Call) -> bool:
+    return call.backend.lacks("native_batch_norm") and not call.argument(7, "train")
+
+
+decompose_as_torch_does(aten.native_batch_norm_backward, always=_lacks_evaluation)
+decompose_as_torch_does(aten.batch_norm_backward)
 
 
 def _with_eagers_statistics(op: OpOverload, x: Tensor, *args: Argument) -> Result:

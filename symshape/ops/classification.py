@@ -9,14 +9,16 @@ from symshape._compat import backend
 from symshape._compat.backend import backend_of
 from symshape._compat.core import OpOverload, Result
 from symshape._compat.names import aten
+from symshape.dispatch.call import Call
 from symshape.dispatch.registry import rule
 from symshape.ops._kit.composite import composite
-from symshape.ops._kit.dtypes import widened
+from symshape.ops._kit.dtypes import where_overflowing, widened, would_overflow
 from symshape.ops._kit.reducing import MEAN, NONE, reduced
 from symshape.runtime.checks import require, require_all
 from symshape.tensors.padded import indices as safe
 from symshape.tensors.padded.broadcast import agree
 from symshape.tensors.padded.value import Padded, along
+from symshape.tensors.tensor import is_dynamic
 
 
 def _with_ignored_padding(x: Padded, target: Padded, weight: Padded | None, ignore: int) -> Result:
@@ -36,7 +38,7 @@ def _with_ignored_padding(x: Padded, target: Padded, weight: Padded | None, igno
     return x, target.like(labels), weight and weight.resized((classes,)).filled(0)
 
 
-@rule(aten.nll_loss_forward.default, aten.nll_loss2d_forward.default)
+@rule(aten.nll_loss_forward.default, aten.nll_loss2d_forward.default, always=where_overflowing)
 def nll_loss_forward(
     op: OpOverload, x: Padded, target: Padded, weight: Padded | None, reduction: int, ignore: int
 ) -> Result:
@@ -56,7 +58,11 @@ def nll_loss_forward(
     return (total / count if reduction == MEAN else total).to(x.dtype), count.to(x.dtype)
 
 
-@rule(aten.nll_loss_backward.default, aten.nll_loss2d_backward.default)
+def _backward_overflows(call: Call) -> bool:
+    return would_overflow(call.args[1])
+
+
+@rule(aten.nll_loss_backward.default, aten.nll_loss2d_backward.default, always=_backward_overflows)
 def nll_loss_backward(
     op: OpOverload,
     grad: Padded,
@@ -83,7 +89,11 @@ def nll_loss_backward(
     return x.like(scale.expand(x.data.shape).masked_fill(classes != target.data.unsqueeze(1), 0))
 
 
-@composite("_nn.nll_loss_nd")
+def _needs_ours(x: Tensor) -> bool:
+    return is_dynamic(x) or would_overflow(x)
+
+
+@composite("_nn.nll_loss_nd", when=_needs_ours)
 def nll_loss(
     x: Tensor,
     target: Tensor,
@@ -105,7 +115,7 @@ def nll_loss(
     return aten._unsafe_view(loss, sizes) if reduction == NONE and len(sizes) > 1 else loss
 
 
-@composite("_nn.cross_entropy_loss")
+@composite("_nn.cross_entropy_loss", when=_needs_ours)
 def cross_entropy(
     x: Tensor,
     target: Tensor,

@@ -130,7 +130,7 @@ def _is_a_lacking_batch(call: Call) -> bool:
     return where_lacking(call) and call.tensors[0].ndim > 2
 
 
-on_the_host(aten._linalg_svd, when=_is_a_lacking_batch)
+on_the_host(aten._linalg_svd, aten.linalg_pinv, when=_is_a_lacking_batch)
 
 
 @rule(aten.linalg_inv_ex.default, always=where_lacking)

@@ -6,17 +6,21 @@ _COLUMNS = {
     "first": "CPU, first dimension",
     "last": "CPU, last dimension",
     "xla": "XLA, first dimension",
+    "autocast": "CPU, autocast",
+    "second": "CPU, second derivatives",
 }
 
+# ruff: noqa: E501
 _PAGE = """\
 # Ops
 
-How each op in torch's own test database, `op_db`, fares with a dynamic dimension.
+How each op in torch's own test database, `op_db`, and each layer in its `module_db`, fares with a
+dynamic dimension.
 `make conformance` measures it and writes this page, here with torch {version}. XLA ran on the CPU
 (`PJRT_DEVICE=CPU`).
 
-| | {headings} |
-|---|---|---|---|
+| | {headings} | CPU, modules |
+|---|---|---|---|---|---|---|
 {summary}
 
 ## Method
@@ -32,10 +36,19 @@ How each op in torch's own test database, `op_db`, fares with a dynamic dimensio
   of error or a `SymShapeError`, forward and backward. Floats may
   differ by 1e-4 of themselves plus 2e-5 of their tensor's largest entry. Random and uninitialized
   results are compared by layout alone.
-- An op needs **no sync** if it is right and none of its samples syncs in the forward pass. On the
-  CPU that is `Trace.syncs`. On XLA it is XLA's own metrics inside the block: no transfer from the
-  device, and no op run on the host. Leaving the block reads one flag if a check is pending, as one
-  is whenever a dynamic size has to equal a static one.
+- An op needs **no sync** if it is right and none of its samples syncs in the forward pass, by
+  `Trace.syncs`. On XLA, a pass is wrong if XLA's own metrics count a transfer from the device, or
+  an op run on the host, and `Trace.syncs` has nothing. Leaving the block reads one flag if a check
+  is pending, as one is whenever a dynamic size has to equal a static one.
+
+The last three columns hide the first dimension. The first two of them leave out samples on which
+eager raises.
+
+| column | samples | what differs |
+|---|---|---|
+| autocast | {autocast_samples} | Each runs under bfloat16 autocast, with its first tensor in float32 and then in bfloat16. Floats may differ by 3% of themselves plus 3% of the largest. Empty samples are left out. |
+| second derivatives | {second_samples} | In float64. The gradients are differentiated again, and "backward" means both passes. |
+| modules | {module_samples} | In training and in evaluation, where those differ. Buffers and the parameters' gradients are compared too. |
 
 An op that syncs reads its sizes and runs at the true size. Many sync only in some samples, such as
 a Fourier transform along the dynamic dimension itself, and need none over a dynamic batch.
@@ -52,8 +65,12 @@ a Fourier transform along the dynamic dimension itself, and need none over a dyn
 | **wrong** | Some sample differs from eager, or fails. |
 
 | op | {headings} |
-|---|---|---|---|
+|---|---|---|---|---|---|
 {rows}
+
+| module | CPU, first dimension |
+|---|---|
+{modules}
 """
 
 _MEASURES = {
@@ -93,6 +110,13 @@ def page(results, settings):
         headings=" | ".join(_COLUMNS.values()),
         cpu_samples=settings["first"].samples,
         xla_samples=settings["xla"].samples,
+        autocast_samples=settings["autocast"].samples,
+        second_samples=settings["second"].samples,
+        module_samples=settings["modules"].samples,
+        modules="\n".join(
+            _row(f"`{name}`", verdict(outcome))
+            for name, outcome in sorted(results["modules"].items())
+        ),
         summary=summary(results),
         rows="\n".join(
             _row(

@@ -42,6 +42,19 @@ def test_ops_match_eager_and_those_with_rules_do_not_sync(dim):
     assert not _faults(Setting("cpu", dim, samples=4), names)
 
 
+@pytest.mark.parametrize(
+    ("subject", "names"),
+    [
+        ("autocast", "matmul inner cdist native_batch_norm nn.functional.linear prod linalg.pinv"),
+        ("second derivatives", "var prod cumprod matmul softmax nn.functional.layer_norm"),
+        ("modules", "nn.BatchNorm1d nn.LayerNorm nn.GRUCell nn.Conv1d nn.CrossEntropyLoss"),
+    ],
+)
+def test_the_other_columns_match_eager(subject, names):
+    found = list(outcomes(Setting("cpu", 0, samples=3, subject=subject), names.split()))
+    assert [o.name for o in found if o.samples and o.is_right] == names.split()
+
+
 @pytest.mark.xla
 def test_xla_counts_no_transfer_and_no_op_on_the_host():
     assert not _faults(Setting("xla", 0, samples=1), EVERYWHERE)

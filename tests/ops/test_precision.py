@@ -48,16 +48,67 @@ def value_and_gradient(function, x):
     return result, torch.autograd.grad(result, x, torch.full_like(result, 1024))[0][::9000]
 
 
+def assert_near(found, exact):
+    for got, wanted in zip(found, exact):
+        assert got.dtype == torch.float16
+        slack = 0.01 * wanted.abs().max().item()
+        torch.testing.assert_close(got.cpu().double(), wanted, rtol=0.01, atol=slack)
+
+
 @pytest.mark.parametrize("function", OVER_MANY_ROWS.values(), ids=OVER_MANY_ROWS)
 def test_half_precision_neither_overflows_nor_vanishes(function, device):
     """Against double precision, since eager's own kernels overflow on a few of these."""
     x = torch.randn(ROWS, 2, generator=torch.Generator().manual_seed(0)).half() + 0.25
     with symshape.track(padding="bound", strict=True):
-        found = value_and_gradient(function, symshape.dynamic(x, max=ROWS + 9, device=device))
-    for got, wanted in zip(found, value_and_gradient(function, x.double())):
-        assert got.dtype == torch.float16
-        slack = 0.01 * wanted.abs().max().item()
-        torch.testing.assert_close(got.cpu().double(), wanted, rtol=0.01, atol=slack)
+        found = value_and_gradient(
+            function, symshape.dynamic(x, dim=0, max=ROWS + 9, device=device)
+        )
+    assert_near(found, value_and_gradient(function, x.double()))
+
+
+@pytest.mark.xla
+@pytest.mark.parametrize("name", ["mean along", "std", "norm", "mse", "cross_entropy"])
+def test_static_half_precision_is_right_on_xla_too(name):
+    x = torch.randn(ROWS, 2, generator=torch.Generator().manual_seed(0)).half() + 0.25
+    with symshape.track(strict=True):
+        found = value_and_gradient(OVER_MANY_ROWS[name], x.to("xla"))
+    assert_near(found, value_and_gradient(OVER_MANY_ROWS[name], x.double()))
+
+
+UNDER_AUTOCAST = {
+    "products": lambda x, w: (x @ w[0], x[:, 0] @ x[:, 1], F.linear(x, w, w[:1]), x[None] @ w),
+    "contractions": lambda x, w: (
+        *(torch.einsum("ij,ij->i", x, x), torch.tensordot(x, x), torch.inner(x, w)),
+        *(torch.linalg.multi_dot([x, w, w]), F.bilinear(x, x, w[None])),
+    ),
+    "norms": lambda x, w: (
+        *(F.batch_norm(x, None, None, w[0], training=True), F.layer_norm(x, (4,))),
+        *(F.group_norm(x[..., None], 2), F.instance_norm(x.T[None]), F.rms_norm(x, (4,))),
+    ),
+    "losses": lambda x, w: (
+        *(F.cross_entropy(x, classes(x)), F.nll_loss(x, classes(x)), F.mse_loss(x, x * 2)),
+        *(F.multi_margin_loss(x, classes(x)), F.cross_entropy(x, x.softmax(1))),
+    ),
+    "reductions": lambda x, w: (x.prod(0), x.cumprod(0), x.var(), torch.cov(x.T), x.cumsum(0)),
+    "distances": lambda x, w: (torch.cdist(x, x + 1), F.cosine_similarity(x, x + 1)),
+    "attention": lambda x, w: (F.scaled_dot_product_attention(x[None], x[None], x[None]),),
+    "pools": lambda x, w: (F.max_pool1d(x.T, 2), F.avg_pool1d(x.T, 2), F.max_pool2d(x[None], 2)),
+}
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("function", UNDER_AUTOCAST.values(), ids=UNDER_AUTOCAST)
+def test_dtypes_are_those_of_the_devices_own_autocast(function, dtype, device):
+    def dtypes(select):
+        x, w = (torch.rand(n, 4).to(device, dtype).requires_grad_() for n in (5, 4))
+        with torch.autocast(device, torch.bfloat16):
+            results = function(select(x), w)
+        grads = torch.autograd.grad([y.sum() for y in results], x)
+        return [y.dtype for y in (*results, *grads)]
+
+    wanted = dtypes(lambda x: x)
+    with symshape.track(padding="bound"):
+        assert dtypes(lambda x: x[x[:, 0] >= 0]) == wanted
 
 
 def test_result_dtypes_follow_the_default(device):
