@@ -14,6 +14,7 @@ from symshape._compat.names import aten
 from symshape.ops._kit.broadcasting import broadcast_to, common_sizes, shared_size
 from symshape.ops._kit.buffers import at_capacity, cut_to
 from symshape.ops._kit.composite import composite, dynamic_or_lacking
+from symshape.runtime.sizes import holds
 from symshape.tensors.padded.broadcast import agree
 
 
@@ -32,9 +33,9 @@ def tensordot(a: Tensor, b: Tensor, dims_a: list[int], dims_b: list[int]) -> Ten
     shared = common_sizes(a.shape[len(left) :], b.shape[:count])
     a = broadcast_to(a, [*left, *shared]).reshape(math.prod(left), math.prod(shared))
     b = broadcast_to(b, [*shared, *right]).reshape(math.prod(shared), math.prod(right))
-    if not (left or right):  # as in eager, where autocast then leaves it alone
-        return a[0].dot(b[:, 0])
-    return aten._unsafe_view(a.mm(b), [*left, *right])
+    is_one_number = all(holds(size == 1) for size in (*left, *right))
+    product = a[0].dot(b[:, 0]) if is_one_number else a.mm(b)  # autocast narrows only the second
+    return aten._unsafe_view(product, [*left, *right])
 
 
 @composite("inner")

@@ -50,10 +50,11 @@ def _gradients(results, leaves, order):
 class Run:
     """One sample's results on the host, the causes of its syncs, and what raised each way."""
 
-    def __init__(self, case, setting, tracked):
+    def __init__(self, case, setting, tracked, backward=True):
         self.seen, self.errors, self.syncs = {}, {}, {"forward": [], "backward": []}
         self.setting, self.unreported = setting, []
-        for order in (2 if setting.subject == "second derivatives" else 1, 0):
+        highest = 2 if setting.subject == "second derivatives" else 1
+        for order in (highest, 0) if backward else (0,):
             try:
                 self._observe(case, tracked, order)
                 return
@@ -155,9 +156,12 @@ def check(name, setting):
     for number, case in enumerate(samples.cases(name, setting)):
         topics = ("dtypes", "layouts", *("values", "gradients") * case.deterministic)
         expected = Run(case, setting._replace(device="cpu"), tracked=False)
+        backward = not (setting.subject == "autocast" and expected.errors)
+        if not backward:  # some of eager's formulas cannot mix dtypes
+            expected = Run(case, setting, tracked=False, backward=False)
         if expected.errors and setting.subject in ("autocast", "second derivatives"):
             continue  # eager lacks the dtype, or the formula
-        actual = Run(case, setting, tracked=True)
+        actual = Run(case, setting, tracked=True, backward=backward)
         error = _difference(actual, expected, topics)
         if actual.unreported:
             outcome.failures.append(f"sample {number}: Trace.syncs lacks {actual.unreported}")
