@@ -23,7 +23,7 @@ DATA = torch.arange(12.0).view(4, 3) - 5
 IN_PROCESS = [
     name
     for name, environment in xla_calls.ENVIRONMENT.items()
-    if name not in xla_calls.CAPTURED and environment.keys() <= {"XLA_ALWAYS_ALLREDUCE"}
+    if name not in xla_calls.CAPTURED and not environment
 ]
 
 

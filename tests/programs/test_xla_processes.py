@@ -12,7 +12,7 @@ PROCESSES = {
     "exact_sizes_from_floats",
     "XLA_DOWNCAST_BF16=1": "exact_indices exact_sizes_from_floats",
     "XLA_USE_32BIT_LONG=1": "selection_with_32_bit_longs exact_indices mean_and_gradient",
-    "CPU_NUM_DEVICES=1": "training_under_launch",
+    "XLA_ALWAYS_ALLREDUCE=1": "training_under_launch all_reduce_after_a_read collectives_on_views",
     "CPU_NUM_DEVICES=2": "sharding",
 }
 

@@ -3,6 +3,7 @@
 import math
 import re
 import sys
+import threading
 
 import torch
 
@@ -84,6 +85,7 @@ def _train(index):
             torch_xla.core.xla_model.wait_device_ops()
             yield counts(), loss.item()
 
+    assert threading.current_thread() is not threading.main_thread()
     tracked = list(train("xla", lambda: symshape.track(strict=True)))
     expected = [loss for _, loss in train("cpu", torch.enable_grad)]
     torch.testing.assert_close([loss for _, loss in tracked], expected, rtol=1e-4, atol=1e-4)
@@ -94,7 +96,7 @@ def _train(index):
 def training_under_launch():
     import torch_xla
 
-    torch_xla.launch(_train, debug_single_process=True)
+    torch_xla.launch(_train)
 
 
 def sharding():
