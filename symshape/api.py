@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Callable
 from typing import Any
 
@@ -12,8 +13,8 @@ from torch import Tensor
 import symshape.ops  # noqa: F401  (which fills the tables)
 from symshape._compat import core
 from symshape._compat.core import Argument, Func, Result
+from symshape.auto.mode import auto_block
 from symshape.dispatch import native, registry
-from symshape.dispatch.block import track
 from symshape.dispatch.reentry import resumed
 from symshape.dispatch.registry import H
 from symshape.layouts.public import Layout, published
@@ -22,6 +23,7 @@ from symshape.ops.inputs import dynamic
 from symshape.runtime import checks
 from symshape.runtime.context import here
 from symshape.runtime.numbers import SYMBOLIC
+from symshape.runtime.options import MAX_BUFFER_BYTES, Options
 from symshape.runtime.sizes import bounds_of, to_term
 from symshape.runtime.symint import is_ours
 from symshape.runtime.trace import Trace
@@ -30,7 +32,32 @@ from symshape.symbolic.terms import to_sympy
 from symshape.tensors.padded.value import Padded
 from symshape.tensors.tensor import Reentrant, layout_of
 
-__all__ = ["Layout", "Padded", "Trace", "dynamic", "track"]
+__all__ = ["Layout", "Padded", "Trace", "dynamic"]
+
+
+def track(
+    *,
+    padding: str = "auto",
+    scalars: bool = False,
+    strict: bool = False,
+    max_buffer_bytes: float = MAX_BUFFER_BYTES,
+    checks: str = "deferred",
+    auto: bool = False,
+) -> contextlib._GeneratorContextManager[Trace]:
+    """Track layouts symbolically, as a context manager that yields a ``Trace`` or as a decorator.
+
+    Args:
+        padding: How long buffers are along a dynamic dimension: ``"exact"`` (the true size),
+            ``"bound"`` (the upper bound), ``"bucket"`` (the next power of two), or ``"auto"``
+            (bound on XLA, exact elsewhere).
+        scalars: Make ``.item()`` and ``.tolist()`` of integer tensors give ``SymInt``s.
+        strict: Raise ``SyncError`` at a sync. Blocks inside this one are strict too.
+        max_buffer_bytes: Refuse a padded buffer that is larger.
+        checks: ``"immediate"`` reads each undecided check at its own line, not with the others.
+        auto: Make a symbol of each size and integer that changes from step to step. Blocks inside
+            this one do so too.
+    """
+    return auto_block(Options(padding, scalars, strict, max_buffer_bytes, checks, auto))
 
 
 def layout(tensor: Tensor) -> Layout:

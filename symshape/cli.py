@@ -9,15 +9,18 @@ import os
 import runpy
 import sys
 from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import IO, TYPE_CHECKING, Any
-
-import symshape
 
 if TYPE_CHECKING:
     from symshape.runtime.trace import Trace
 
 _TRACK_OPTIONS: dict[str, dict[str, Any]] = {
+    "auto": {
+        "action": "store_true",
+        "help": "make symbols of the sizes and integers that change from step to step",
+    },
     "strict": {"action": "store_true", "help": "raise SyncError at the first sync"},
     "padding": {
         "choices": ("auto", "exact", "bound", "bucket"),
@@ -83,7 +86,7 @@ def main(argv: Sequence[str] | None = None) -> Any:
     arguments = _parse(argv)
     options = {name: value for name, value in vars(arguments).items() if name in _TRACK_OPTIONS}
     folder, stderr = os.getcwd(), sys.stderr  # the script may change either
-    block = symshape.track(**options)
+    block = _block(options)
     try:
         with block as trace:
             status = _run(arguments.argv)
@@ -94,6 +97,15 @@ def main(argv: Sequence[str] | None = None) -> Any:
         os.chdir(folder)
         _report(trace, arguments, stderr)
     return status
+
+
+def _block(options: dict[str, Any]) -> AbstractContextManager[Trace]:
+    """Even without ``--auto``, it names the lines at which steps differ."""
+    import symshape.api  # noqa: F401  (which fills the tables of rules)
+    from symshape.auto.mode import auto_block
+    from symshape.runtime.options import Options
+
+    return auto_block(Options(**options), watch=True)
 
 
 def _run(argv: list[str]) -> Any:

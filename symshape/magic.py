@@ -27,7 +27,7 @@ class SymShapeMagics(Magics):
     def track_cell(self, line: str, cell: str) -> Any:
         """Run the cell under ``symshape.track`` and show the report, even if the cell fails.
 
-        Usage: %%symshape [--strict] [--padding P] [--scalars] [--checks C]
+        Usage: %%symshape [--auto] [--strict] [--padding P] [--scalars] [--checks C]
         [--max-buffer-bytes N] [--trace NAME]
 
         Options may also be written as for ``track``: ``%%symshape padding="bound", strict=True``.

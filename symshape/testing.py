@@ -15,8 +15,7 @@ from torch import Tensor
 from symshape._compat import core
 from symshape._compat.backend import backend_of
 from symshape._compat.core import Argument, Func
-from symshape.api import materialize
-from symshape.dispatch.block import track
+from symshape.api import materialize, track
 from symshape.dispatch.reentry import resumed
 from symshape.errors import SymShapeError, SyncError
 from symshape.report import explain, text

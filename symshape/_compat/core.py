@@ -36,6 +36,12 @@ no_functions = private("torch._C", "DisableTorchFunction")
 no_subclass_functions = private("torch._C", "DisableTorchFunctionSubclass")
 all_functions = private("torch._C", "_EnableTorchFunction")
 function_mode_count = private("torch._C", "_len_torch_function_stack")
+_function_mode_at = private("torch._C", "_get_function_stack_at")
+_function_modes_enabled = private("torch._C", "_is_torch_function_mode_enabled")
+_storage_uses = private("torch._C", "_storage_Use_Count")
+# What is running in a frame with this code: a module's forward, or a change of its device.
+MODULE_CALL = private("torch.nn", "Module._call_impl.__code__")
+MODULE_APPLY = private("torch.nn", "Module._apply.__code__")
 any_requires_grad = private("torch._C", "_any_requires_grad")
 no_autocast = private("torch._C", "_DisableAutocast")
 any_autocast = private("torch._C", "_is_any_autocast_enabled")
@@ -230,3 +236,33 @@ def has_no_data(storage: torch.UntypedStorage) -> bool:
 
 def own_tensors(module: torch.nn.Module) -> tuple[torch.Tensor | None, ...]:
     return *module._parameters.values(), *module._buffers.values()
+
+
+def is_function_mode_on(mode: object) -> bool:
+    """Whether torch would hand a call to ``mode`` now, at once or through modes above it."""
+    return _function_modes_enabled() and mode in map(
+        _function_mode_at, range(function_mode_count())
+    )
+
+
+def has_other_aliases(tensor: torch.Tensor) -> bool:
+    """Whether any other tensor shares its memory. The storage object itself counts for one use."""
+    return _storage_uses(tensor.untyped_storage()._cdata) > 2
+
+
+def has_parts(module: torch.nn.Module) -> bool:
+    return bool(module._parameters or module._modules)
+
+
+@contextlib.contextmanager
+def without_function_mode(mode: object) -> Iterator[None]:
+    """Take ``mode`` off the stack meanwhile, if it is on top."""
+    count = function_mode_count()
+    is_on_top = count > 0 and _function_mode_at(count - 1) is mode
+    if is_on_top:
+        pop_function_mode()
+    try:
+        yield
+    finally:
+        if is_on_top:
+            push_function_mode(mode)

@@ -187,3 +187,9 @@ def compiled(module: torch.fx.GraphModule, examples: Sequence[torch.Tensor]) -> 
         return [results] if isinstance(results, torch.Tensor) else results
 
     return call
+
+
+def compile_counts() -> tuple[int, int]:
+    """How many graphs have been compiled so far, and how many were found compiled already."""
+    count = _binding("_xla_counter_value")
+    return count("UncachedCompile") or 0, count("CachedCompile") or 0

@@ -1,4 +1,4 @@
-"""``track``: opening and closing a block."""
+"""Opening and closing a block."""
 
 from __future__ import annotations
 
@@ -13,37 +13,16 @@ from symshape.dispatch.modes import Tracking
 from symshape.dispatch.reentry import new_scope
 from symshape.runtime.checks import read_checks
 from symshape.runtime.context import Context, active, using
-from symshape.runtime.options import MAX_BUFFER_BYTES, Options
+from symshape.runtime.options import Options
 from symshape.runtime.trace import Trace
-
-
-def track(
-    *,
-    padding: str = "auto",
-    scalars: bool = False,
-    strict: bool = False,
-    max_buffer_bytes: float = MAX_BUFFER_BYTES,
-    checks: str = "deferred",
-) -> contextlib._GeneratorContextManager[Trace]:
-    """Track layouts symbolically, as a context manager that yields a ``Trace`` or as a decorator.
-
-    Args:
-        padding: How long buffers are along a dynamic dimension: ``"exact"`` (the true size),
-            ``"bound"`` (the upper bound), ``"bucket"`` (the next power of two), or ``"auto"``
-            (bound on XLA, exact elsewhere).
-        scalars: Make ``.item()`` and ``.tolist()`` of integer tensors give ``SymInt``s.
-        strict: Raise ``SyncError`` at a sync. Blocks inside this one are strict too.
-        max_buffer_bytes: Refuse a padded buffer that is larger.
-        checks: ``"immediate"`` reads each undecided check at its own line, not with the others.
-    """
-    return block(Options(padding, scalars, strict, max_buffer_bytes, checks))
 
 
 @contextlib.contextmanager
 def block(options: Options) -> Iterator[Trace]:
     outer = active()
     if outer is not None and outer.in_block:
-        options = dataclasses.replace(options, strict=options.strict or outer.options.strict)
+        strict, auto = options.strict or outer.options.strict, options.auto or outer.options.auto
+        options = dataclasses.replace(options, strict=strict, auto=auto)
         with using(), _recording(outer, options) as trace:
             yield trace
     else:

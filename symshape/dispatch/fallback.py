@@ -21,7 +21,7 @@ from symshape.runtime.capacity import capacities_of
 from symshape.runtime.context import refusal
 from symshape.runtime.numbers import SYMBOLIC
 from symshape.runtime.sizes import to_term
-from symshape.runtime.syncs import peek, sync
+from symshape.runtime.syncs import note_constant, peek, sync
 from symshape.symbolic import terms
 from symshape.symbolic.terms import Term
 from symshape.tensors.padded.value import fit
@@ -46,7 +46,9 @@ def run(call: Call) -> Result:
     info = call.info
     numbers = list(map(to_term, leaves((call.args, call.kwargs), SYMBOLIC)))
     dynamic = [n for t in call.tensors for n in layout_of(t).sizes if type(n) is Term] + numbers
-    sync(info.name, terms.symbols_of(dynamic))
+    sync(info.name, terms.symbols_of(dynamic), not call.backend.compiles_per_shape)
+    if dynamic:
+        note_constant(dynamic[0], info.name)
 
     devices = [*(t.device for t in call.tensors), call.kwargs.get("device") or backend.CPU]
     home = backend.most_static(devices)

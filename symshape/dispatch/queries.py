@@ -48,7 +48,7 @@ def _is_strides_like(tensor: Tracked, memory_format: torch.memory_format) -> boo
 
 QUERIES: dict[OpOverload, Func] = {
     aten.dim.default: Tracked.dim,
-    aten.sym_size.default: Tracked.size,
+    aten.sym_size.default: Tracked._symbolic_shape,
     aten.sym_stride.default: _strides,
     aten.sym_numel.default: Tracked.numel,
     aten.sym_storage_offset.default: Tracked.storage_offset,

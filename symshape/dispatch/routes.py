@@ -9,12 +9,13 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from symshape._compat import core
-from symshape._compat.core import Args, Func, Kwargs, Result
+from symshape._compat.core import Args, Argument, Func, Kwargs, Result
 from symshape._compat.names import Unavailable
-from symshape._compat.trees import tensors_in
+from symshape._compat.trees import leaves, tensors_in
 from symshape.dispatch import (
     elementwise,
     fallback,
+    mirrors,
     mutation,
     on_host,
     overlap,
@@ -27,6 +28,10 @@ from symshape.dispatch.overloads import OpInfo
 from symshape.dispatch.registry import ENTRIES, Route, Test, unconditionally
 from symshape.runtime.checks import read_checks
 from symshape.runtime.context import here
+from symshape.runtime.numbers import SYMBOLIC
+from symshape.runtime.sizes import to_term
+from symshape.runtime.syncs import note_accelerator, read
+from symshape.symbolic import terms
 from symshape.tensors import known, may_alias
 from symshape.tensors.tensor import fills_its_memory, track_grad
 
@@ -66,6 +71,20 @@ def _twin(call: Call) -> Result:
     return mutation.run_functionally(call, _route)
 
 
+def _has_auto_numbers(call: Call) -> bool:
+    numbers = map(to_term, leaves((call.args, call.kwargs), SYMBOLIC))
+    return call.numbers and here().scope.is_auto(terms.symbols_of(numbers))
+
+
+def _with_constants(call: Call) -> Result:
+    """The program passed plain numbers, which must not send an op to the host."""
+
+    def plain(value: Argument) -> Argument:
+        return read(to_term(value), call.info.name) if isinstance(value, SYMBOLIC) else value
+
+    return _route(Call(call.info, *call.mapped(plain)))
+
+
 _needs_rule = operator.attrgetter("needs_rule")
 _writes = operator.attrgetter("written")
 
@@ -86,6 +105,7 @@ _WAYS = (
         rules.run_static,
         lambda info: not (info.written or (info.depends_on_data and _has_no_rule(info))),
     ),
+    _Way("auto's numbers", _has_auto_numbers, _with_constants, lambda info: not info.functional),
     _Way("functional twin", unconditionally, _twin, lambda info: info.functional),
     _Way("fallback", unconditionally, fallback.run, lambda info: True),
 )
@@ -135,6 +155,8 @@ def dispatch(info: OpInfo, args: Args, kwargs: Kwargs) -> Result:
     if call.sparse:
         guards = info.written and rollback.is_needed()
         return rollback.guarded(call, sparse.run) if guards else sparse.run(call)
+    if call.backend.compiles_per_shape and not here().has_accelerator:
+        note_accelerator()
     values = _annotations(call)
     if info.written:
         result = _write(call)
@@ -147,6 +169,7 @@ def dispatch(info: OpInfo, args: Args, kwargs: Kwargs) -> Result:
         writes = info.keeps_statistics and rollback.is_needed()
         result = rollback.guarded(call, _route) if writes else _route(call)
         call.tracks_grad |= call.needs_rule
+        mirrors.follow(call, result)
     if values is not None:
         _describe(call, result, values)
     if call.tracks_grad and call.needs_gradient() and info.name != "aten::detach":

@@ -12,8 +12,8 @@ from symshape.dispatch import fallback
 from symshape.dispatch.call import Call
 from symshape.layouts.layout import mapped
 from symshape.runtime.capacity import capacities_of
+from symshape.runtime.numbers import SYMBOLIC
 from symshape.runtime.sizes import to_term
-from symshape.runtime.symint import SYMBOLIC
 from symshape.runtime.syncs import read
 from symshape.tensors import known
 from symshape.tensors.padded.value import fit

@@ -21,8 +21,8 @@ from symshape.dispatch.queries import PLAIN_SIZES, QUERIES
 from symshape.dispatch.registry import FUNCTIONS
 from symshape.errors import SymShapeError
 from symshape.runtime.context import refusal
+from symshape.runtime.numbers import SYMBOLIC
 from symshape.runtime.sizes import to_term
-from symshape.runtime.symint import SYMBOLIC
 from symshape.runtime.syncs import read
 from symshape.tensors.tensor import Tracked
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Sequence
 
 import torch
@@ -36,7 +37,7 @@ def backward(func: Func, *args: Argument, **kwargs: Argument) -> Result:
     # A sync in that moment takes them as outputs, and so compiles another graph.
     on_this_thread = torch.autograd.set_multithreading_enabled(not xla.is_in_use())
     with on_this_thread, hooks.in_force(), core.all_functions():
-        result = watched(core.body_of(func) or func, *args, **kwargs)
+        result = watched(_as_the_programs, core.body_of(func) or func, *args, **kwargs)
     return result and tuple(map(_plain_if_possible, result))
 
 
@@ -70,6 +71,12 @@ def _batched(
 
 def _entries(batches: Sequence[Tensor | None], at: int | None) -> list[Tensor | None]:
     return [x if x is None else x.sum(0) if at is None else x[at] for x in batches]
+
+
+def _as_the_programs(run: Func, *args: Argument, **kwargs: Argument) -> Result:
+    """What autograd calls back is the program's own code."""
+    with here().user_mode or contextlib.nullcontext():
+        return run(*args, **kwargs)
 
 
 def _plain_if_possible(grad: Tensor | None) -> Tensor | None:

@@ -9,12 +9,14 @@ from symshape._compat import backend, xla
 from symshape._compat.backend import backend_of, lacks
 from symshape._compat.core import Argument, Func, OpOverload, Result
 from symshape._compat.names import aten
-from symshape._compat.trees import tensors_in
+from symshape._compat.trees import leaves, tensors_in
+from symshape.dispatch import mirrors
 from symshape.dispatch.registry import annotation, function, intercept, rule, where_lacking
 from symshape.ops._kit.ranges import is_whole, keeps_range, range_of_value
 from symshape.ops._kit.true_size import plain_copy, read_to_host
 from symshape.runtime.capacity import prepare_for
-from symshape.runtime.context import here
+from symshape.runtime.context import here, untracked
+from symshape.runtime.numbers import SYMBOLIC
 from symshape.runtime.syncs import sync
 from symshape.tensors.known import Values, values_of
 from symshape.tensors.padded.broadcast import expanded
@@ -87,7 +89,7 @@ def cpu(func: Func, x: Tensor, **options: Argument) -> Result:
         copy = plain_copy(x, ".cpu()", to_host=True)
         return copy.cpu(**options) if options else copy
     if not _leaves_device(x, backend.CPU):  # or else the copy itself is what gets recorded
-        sync(".cpu()")
+        sync(".cpu()", on_host=x.is_cpu)
     return NotImplemented
 
 
@@ -102,3 +104,28 @@ def cast_range(
 
 
 keeps_range(aten.clone)
+
+
+@function(Tensor.to, "torch.tensor", "torch.as_tensor")
+def upload(func: Func, *args: Argument, **kwargs: Argument) -> Result:
+    """Keep the host's copy of a mask or an index that goes to the device."""
+    if not args or "copy" in kwargs or here().is_recorded:
+        return NotImplemented
+    source, where = args[0], kwargs.get("device")
+    if func is Tensor.to:
+        where = next((arg for arg in args[1:] if isinstance(arg, str | torch.device)), where)
+    if where is None or (isinstance(source, Tensor) and not _is_hosts_own(source)):
+        return NotImplemented
+    if func is not Tensor.to and (len(args) > 1 or leaves(source, SYMBOLIC)):
+        return NotImplemented
+    result = func(*args, **kwargs)
+    if not (
+        result.is_floating_point() or result.is_meta or (result.is_cpu and here().has_accelerator)
+    ):
+        with untracked():
+            mirrors.note_upload(result, torch.as_tensor(source, device=backend.CPU))
+    return result
+
+
+def _is_hosts_own(x: Tensor) -> bool:
+    return type(x) is Tensor and x.is_cpu and not x.is_floating_point()

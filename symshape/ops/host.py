@@ -9,11 +9,9 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from symshape._compat import backend
 from symshape._compat.backend import backend_of
 from symshape._compat.core import Argument, Func, OpOverload, Result
 from symshape._compat.names import aten
-from symshape.dispatch import fallback
 from symshape.dispatch.modes import watched
 from symshape.dispatch.registry import function, intercept
 from symshape.ops._kit.numbers import as_symints
@@ -45,7 +43,7 @@ def export(func: Func, x: Tensor, *args: Argument, **kwargs: Argument) -> Result
     if type(x) is Tracked or backend_of(x.device).compiles_per_shape:
         x = read_to_host(x, ".numpy()").requires_grad_(x.requires_grad)
     elif not is_bookkeeping(x):
-        sync(".numpy()")
+        sync(".numpy()", on_host=True)
         known.forget(x)  # the array can write to it
     with untracked():
         return func(x, *args, **kwargs)
@@ -105,7 +103,7 @@ def _converted(func: Func, x: Tensor) -> Result:
 @function(Tensor.__repr__)
 def show(func: Func, x: Tensor, **options: Argument) -> str:
     if type(x) is not Tracked and not is_forgotten_view(x):
-        sync("printing")
+        sync("printing", on_host=x.is_cpu)
         with untracked(), _as_plain(x):
             return func(x, **options)
     suffixes = [f"shape={layout_of(x).sizes}"] * is_dynamic(x) + [f"device='{x.device}'"] * (
@@ -151,7 +149,7 @@ def _detached_copy(x: Tensor, cause: str) -> Tensor:
 
 @function(Tensor.__reduce_ex__)
 def pickled(func: Func, x: Tensor, protocol: int) -> Result:
-    sync("saving")
+    sync("saving", on_host=x.is_cpu)
     if type(x) is Tracked or type(x) is GradTracked or is_forgotten_view(x):
         x = _detached_copy(x, "saving")
     with untracked():
@@ -170,9 +168,7 @@ def deep_copy(func: Func, x: Tensor, memo: dict[int, object]) -> Result:
 
 @intercept(aten._local_scalar_dense.default)
 def read_scalar(op: OpOverload, x: Tensor) -> Result:
-    if not is_bookkeeping(x):
-        sync(".item()")
-    return op(fallback.true_size(x, to_host=True) if type(x) is Tracked else backend.download(x))
+    return op(x if is_bookkeeping(x) else read_to_host(x, ".item()"))
 
 
 @intercept(aten._assert_async.default, aten._assert_async.msg)

@@ -16,9 +16,9 @@ from symshape.layouts.layout import Layout
 from symshape.report.data import Report, Symbol, times
 from symshape.report.page import Item, Page, Section
 from symshape.runtime.context import active, untracked
-from symshape.runtime.records import CheckRecord, Event, Step, SyncRecord, Variable
+from symshape.runtime.records import CheckRecord, Event, RecompileRecord, Step, SyncRecord, Variable
 from symshape.runtime.source import Site
-from symshape.runtime.trace import Trace, has_ended, latest_step, latest_variables
+from symshape.runtime.trace import Trace, compiles_by_step, has_ended, latest_step, latest_variables
 from symshape.symbolic.evaluate import evaluate
 from symshape.symbolic.terms import symbols_of
 
@@ -56,6 +56,8 @@ class TraceReport(Report):
     symbols: Sequence[Symbol]
     checks: Sequence[CheckRecord]
     buffers: Sequence[Buffer]
+    recompiles: Sequence[RecompileRecord]
+    compiles: Sequence[int]  # in each of the latest steps, if steps were watched
 
     def page(self) -> Page:
         totals = (
@@ -63,7 +65,16 @@ class TraceReport(Report):
             _counted("sync", self.syncs),
             _counted("deferred check", self.checks),
         )
+        synced = {sync.site for sync in self.syncs}
         sections = (
+            Section(
+                "Recompiles",
+                [
+                    Item(r.site, r.cause + times(r.count), r.remedy)
+                    for r in self.recompiles
+                    if r.site not in synced
+                ],
+            ),
             sync_section(self.syncs),
             Section("Symbols", [symbol.item() for symbol in self.symbols]),
             Section("Deferred checks", list(map(_check_item, self.checks))),
@@ -92,7 +103,14 @@ def of_trace(trace: Trace) -> TraceReport:
     symbols = [
         Symbol.of(name, made, count, read(made)) for name, made, count in latest_variables(trace)
     ]
-    return TraceReport(trace.syncs, symbols, trace.checks, _largest(latest_step(trace), read))
+    return TraceReport(
+        trace.syncs,
+        symbols,
+        trace.checks,
+        _largest(latest_step(trace), read),
+        trace.recompiles,
+        compiles_by_step(trace),
+    )
 
 
 def _value(variable: Variable, ended: bool) -> int | None:

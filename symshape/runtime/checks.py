@@ -92,9 +92,15 @@ def require(
     if answer is False:
         read_checks()  # the proof may rest on one that failed
         raise error(message)
-    # A fact about a value that was read would change capacities from step to step.
     kind = check_error_like(error) if here().options.checks == "immediate" else CheckError
-    _check_fact(fact, message, learn=not was_read(fact), kind=kind)
+    # A fact about a value that was read would change capacities from step to step.
+    _check_fact(fact, message, learn=not was_read(fact) or _relates_inputs(fact), kind=kind)
+
+
+def _relates_inputs(fact: Term) -> bool:
+    """As when two tensors that came from the host have one length, which will be so again."""
+    used = here().scope.used_by(fact)
+    return len(used) > 1 and all(variable.is_auto for variable in used)
 
 
 def require_all(passed: Tensor, message: str) -> None:

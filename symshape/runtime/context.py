@@ -8,6 +8,8 @@ import threading
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
+from torch.overrides import TorchFunctionMode
+
 from symshape._compat import core, narrow_longs, xla
 from symshape._compat.core import Args, Func, Kwargs
 from symshape._compat.transforms import no_func_transforms
@@ -44,6 +46,9 @@ class Context:
             self.options = dataclasses.replace(self.options, strict=False, scalars=False)
         self.speculate, self.is_recorded = speculate, speculate is not None
         self.recorder = Recorder()
+        self.has_accelerator = False  # an op ran on a device that compiles, so the CPU is the host
+        self.reads = 0  # of the device, each of which ends a graph
+        self.user_mode: TorchFunctionMode | None = None  # one that sees the user's own calls alone
         self.state = Extensions()
         self.log: list[Effect] | None = None
         self.fresh: list[Handle] = []  # of symbols that the running op has yet to put in a tensor

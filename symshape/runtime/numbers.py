@@ -13,6 +13,7 @@ from torch import Tensor
 
 from symshape._compat.core import Args, Argument, Func, Kwargs, Result, Types
 from symshape.runtime.context import active
+from symshape.runtime.host_ints import HostInt
 
 
 class _Hook:
@@ -102,6 +103,14 @@ _LOGICAL = ("and", "or", "xor", "eq", "ne")
 _COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
 
 
+def _symbolic(size: HostInt, like: SymNumber) -> Argument:
+    context = active()
+    term = size.term_in(context.scope) if context else int(size)
+    return (
+        term if isinstance(term, int) else type(like.node)(term, context and context.scope).constant
+    )
+
+
 def _as_int(value: Argument) -> Argument:
     if isinstance(value, torch.SymBool):
         return torch.sym_ite(value, 1, 0)
@@ -116,6 +125,8 @@ def _operator(kind: type, name: str, reflected: bool) -> Func:
     def method(self: SymNumber, other: Argument) -> Result:
         if isinstance(other, np.number | np.bool_):
             other = other.item()
+        elif type(other) is HostInt:
+            other = _symbolic(other, self)
         truths = [isinstance(x, bool | torch.SymBool) for x in (self, other)]
         if any(truths) and not isinstance(other, Tensor) and not (all(truths) and name in _LOGICAL):
             operands = _as_int(self), _as_int(other)

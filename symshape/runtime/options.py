@@ -20,13 +20,14 @@ class Options:
     strict: bool = False
     max_buffer_bytes: float = MAX_BUFFER_BYTES
     checks: str = "deferred"
+    auto: bool = False
 
     def __post_init__(self) -> None:
         if self.padding not in PADDINGS:
             raise ValueError(f"padding must be one of {PADDINGS}, not {self.padding!r}")
         if self.checks not in CHECKS:
             raise ValueError(f"checks must be one of {CHECKS}, not {self.checks!r}")
-        for name in ("scalars", "strict"):
+        for name in ("scalars", "strict", "auto"):
             if not isinstance(getattr(self, name), bool):
                 raise TypeError(f"{name} must be True or False, not {getattr(self, name)!r}")
         if not isinstance(self.max_buffer_bytes, int | float):

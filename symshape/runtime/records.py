@@ -32,6 +32,7 @@ class Variable:
     read: bool = False  # a sync has paid for `known`
     from_host: bool = False  # so reading it is no sync
     is_real: bool = False  # it stands for a long expression in floating point
+    is_auto: bool = False  # `auto` made it, so the program takes it for a plain int
     handle: weakref.ref[Any] | None = None
     serial: int = field(default_factory=lambda: next(_serials))
 
@@ -106,6 +107,19 @@ class SyncRecord:
 
     def __str__(self) -> str:
         return f"{self.site}: {self.cause} needs {self.needs}{_times(self.count)}. {self.remedy}"
+
+
+@dataclass(frozen=True)
+class RecompileRecord:
+    """The times that one line made the graph differ between steps, for one reason."""
+
+    site: Site
+    cause: str
+    remedy: str
+    count: int = 1
+
+    def __str__(self) -> str:
+        return f"{self.site}: {self.cause}{_times(self.count)}. {self.remedy}"
 
 
 @dataclass(frozen=True)

@@ -40,6 +40,7 @@ _REMEDIES = {
     "adopting a computed tensor": "Enter the block before torch_xla.sync() or a read computes it.",
     "expand": "Its gradient depends on whether a size is 1. Let the next op broadcast instead.",
     "a list of tensors": "Write torch.stack, which keeps them on the device.",
+    "padding a tensor that is on the device": "Move it inside the block, where it is padded first.",
     "out=": "Leave out= out, and use the op's result.",
 }
 ON_THE_HOST = " on the host"  # ends the cause for an op that the device does not have
@@ -57,3 +58,22 @@ def advise(cause: str, site: Site) -> tuple[str, str]:
     if cause.endswith(ON_THE_HOST):
         return cause.removesuffix(ON_THE_HOST), _NO_KERNEL
     return cause, _REMEDIES.get(cause, _NO_RULE if "::" in cause else _ON_DEVICE)
+
+
+_AUTO = "With auto=True, or --auto, it becomes a symbol again where it is used."
+_UNROLLED = "The graph repeats the loop's body that many times. Work on the whole tensor instead."
+_AGAINST_CONSTANTS = {
+    **dict.fromkeys(("iteration", "unbind", "split"), _UNROLLED),
+    **dict.fromkeys(
+        ("a C++ op that takes plain sizes", "a check inside torch"),
+        _REMEDIES["a C++ op that takes plain sizes"],
+    ),
+    "an argument that must be a plain number": "Keep it the same from step to step.",
+}
+
+
+def against_constant(cause: str, auto: bool) -> str | None:
+    """How to keep a value that was read for ``cause`` out of the graph, if it may get in."""
+    if cause in ("len()", "int()"):
+        return None if auto else f"{_REMEDIES[cause]} {_AUTO}"
+    return _NO_RULE if "::" in cause else _AGAINST_CONSTANTS.get(cause)

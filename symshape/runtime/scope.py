@@ -90,6 +90,7 @@ class Scope(Knowledge):
         self.step = Step()
         self.variables = self.step.variables
         self.state = Extensions()
+        self.has_auto = False  # some variable here is one of `auto`'s
         self.failure: CheckError | None = None
         self.capacities: dict[Term, int] = {}
         self.shapes: dict[Sizes, tuple[int, ...]] = {}
@@ -114,6 +115,7 @@ class Scope(Knowledge):
                 self._computed.pop(name, None)
                 self.forget(name)
             self.variables[name], self._names[variable] = variable, name
+            self.has_auto |= variable.is_auto
         handle = variable.handle() if variable.handle else None
         if handle is None:
             handle = Handle()
@@ -123,6 +125,10 @@ class Scope(Knowledge):
         for fact in between(symbol(name), variable.bounds):
             self.learn(fact)
         return symbol(name), handle
+
+    def is_in_use(self, name: str, variable: Variable) -> bool:
+        """Whether ``name`` stands for ``variable``, and something keeps it so."""
+        return self.variables.get(name) is variable and bool(variable.handle and variable.handle())
 
     def handles(self, symbols: Iterable[str]) -> list[Handle]:
         return [self.variables[name].handle() for name in symbols]  # type: ignore[misc]
@@ -195,7 +201,15 @@ class Scope(Knowledge):
         cache = self.computed(value)
         found = cache.get((value, where))
         if found is None:
-            found = cache[value, where] = lowering.lower(
-                value, lambda name: backend.move(self.variables[name].value, where), where
-            )
+            found = cache[value, where] = self._lowered(value, where)
         return found
+
+    def _lowered(self, value: Term, where: torch.device) -> torch.Tensor:
+        if value.kind is not float and self.is_auto(value.symbols):
+            return backend.upload(self.on_host(value), where)  # so the graph has no arithmetic
+        return lowering.lower(
+            value, lambda name: backend.move(self.variables[name].value, where), where
+        )
+
+    def is_auto(self, symbols: Iterable[str]) -> bool:
+        return all(self.variables[name].is_auto for name in symbols)

@@ -60,3 +60,7 @@ def called_for_bookkeeping() -> bool:
             return True
         frame = frame.f_back
     return False
+
+
+def is_our_file(file: str) -> bool:
+    return file.startswith(_OURS)

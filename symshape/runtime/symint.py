@@ -19,7 +19,7 @@ from symshape.runtime.numbers import SYMBOLIC, WRAPPERS
 from symshape.runtime.scope import Scope
 from symshape.runtime.sizes import Scalar, ScopedTerm, facts, holds, was_read
 from symshape.runtime.symbols import kept_small
-from symshape.runtime.syncs import decide, peek, read
+from symshape.runtime.syncs import decide, note_constant, peek, read
 from symshape.symbolic import prover, terms
 from symshape.symbolic.terms import Dim, Term, opaque
 
@@ -140,6 +140,8 @@ class Node(ScopedTerm, core.SymNode):
         answer = self._guess(2 if relation in _EQUALITIES else None)
         if answer is None and relation in _EQUALITIES:
             return relation == "Unequality"
+        if answer is not None and self.scope is not None:
+            self.ask(functools.partial(note_constant, cause=_INSIDE_TORCH))
         return self.read(_INSIDE_TORCH) if answer is None else answer
 
     guard_bool = guard_int

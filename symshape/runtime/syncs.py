@@ -4,32 +4,59 @@ from __future__ import annotations
 
 from torch import Tensor
 
+from symshape._compat import backend
 from symshape._compat.core import Argument
 from symshape.errors import SyncError
 from symshape.runtime import remedies
-from symshape.runtime.checks import read_checks
+from symshape.runtime.checks import Pending, read_checks
 from symshape.runtime.context import current_site, here, refusal
 from symshape.runtime.effects import effect
-from symshape.runtime.records import SyncRecord
+from symshape.runtime.records import RecompileRecord, SyncRecord
 from symshape.runtime.sizes import Scalar, fetch, is_free_to_read
 from symshape.runtime.source import called_for_bookkeeping
 from symshape.symbolic.terms import Condition, Term
 
 
 @effect
-def sync(cause: str, symbols: frozenset[str] = frozenset()) -> None:
-    """Record that the host is about to read ``symbols``, or else data, and make that safe."""
+def sync(cause: str, symbols: frozenset[str] = frozenset(), on_host: bool = False) -> None:
+    """Record that the host is about to read ``symbols``, or else data, and make that safe.
+
+    What is ``on_host`` counts only while the CPU stands in for the device.
+    """
     context = here()
     if not context.in_block:
+        return
+    if on_host and context.has_accelerator and not context.is_recorded:
+        if backend.CPU in context.state[Pending].flags:
+            read_checks()
         return
     site = current_site()
     needs = f"the value of {', '.join(sorted(symbols))}" if symbols else "a tensor's data"
     cause, remedy = remedies.advise(cause, site)
-    context.recorder.sync(SyncRecord(site, cause, needs, remedy))
+    context.recorder.sync(SyncRecord(site, cause, needs, remedy), on_host)
     if context.options.strict:
         told = f"needs {needs} on the host, for {cause}.\n{context.scope.describe(symbols)}"
         raise refusal(f"{told.strip()}\n{remedy}", SyncError)
+    context.reads += 1
     read_checks()
+
+
+def note_accelerator() -> None:
+    """An op has run on a device that compiles, so reading the CPU's tensors was no sync."""
+    context = here()
+    context.has_accelerator = True
+    context.recorder.forget_host_syncs()
+
+
+def note_constant(value: Term, cause: str) -> None:
+    """Record that a symbol's value may now be compiled into the graph."""
+    context = here()
+    remedy = remedies.against_constant(cause, context.options.auto)
+    if remedy and context.in_block and value.kind is not bool:
+        if context.has_accelerator and all(v.exact for v in context.scope.used_by(value)):
+            return  # a size of the host's own
+        record = RecompileRecord(current_site(), f"{cause} makes a constant of {value}", remedy)
+        context.recorder.recompile(record)
 
 
 def read(value: Scalar, cause: str) -> Argument:
@@ -37,11 +64,13 @@ def read(value: Scalar, cause: str) -> Argument:
     if type(value) is not Term:
         return value
     scope = here().scope
-    if not all(variable.from_host for variable in scope.used_by(value)):
+    unknown = [variable for variable in scope.used_by(value) if not variable.from_host]
+    if unknown:
         low, high = scope.bounds(value)
         if low == high:
             return low
-        sync(cause, value.symbols)
+        sync(cause, value.symbols, all(variable.value.is_cpu for variable in unknown))
+    note_constant(value, cause)
     return peek(value)
 
 

@@ -2,25 +2,39 @@
 
 from __future__ import annotations
 
+import collections
 import dataclasses
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from symshape.runtime.records import CheckRecord, Step, SymbolRecord, SyncRecord, Variable
+from symshape.runtime.records import (
+    CheckRecord,
+    RecompileRecord,
+    Step,
+    SymbolRecord,
+    SyncRecord,
+    Variable,
+)
 from symshape.runtime.source import Site
 
 if TYPE_CHECKING:
     import networkx as nx
 
 
+_MOST_STEPS = 1000
+
+
 class Trace:
-    """The symbols, syncs and checks of a ``track`` block, grouped by source line."""
+    """The symbols, syncs, recompiles and checks of a ``track`` block, grouped by source line."""
 
     def __init__(self) -> None:
         self._step = Step()
         self._ended = False
         self._symbols: dict[tuple[Site, str], tuple[str, Variable, int]] = {}
         self._syncs: dict[tuple[Site, str], SyncRecord] = {}
+        self._recompiles: dict[tuple[Site, str], RecompileRecord] = {}
+        self._compiles: collections.deque[int] = collections.deque(maxlen=_MOST_STEPS)
+        self._on_host: set[tuple[Site, str]] = set()  # syncs that read only the host's tensors
         self._checks: dict[Site, CheckRecord] = {}
 
     @property
@@ -33,6 +47,10 @@ class Trace:
     @property
     def syncs(self) -> Sequence[SyncRecord]:
         return list(self._syncs.values())
+
+    @property
+    def recompiles(self) -> Sequence[RecompileRecord]:
+        return list(self._recompiles.values())
 
     @property
     def checks(self) -> Sequence[CheckRecord]:
@@ -70,11 +88,29 @@ class Recorder:
             count = trace._symbols[key][2] if key in trace._symbols else 0
             trace._symbols[key] = name, variable, count + 1
 
-    def sync(self, record: SyncRecord) -> None:
+    def sync(self, record: SyncRecord, on_host: bool) -> None:
         key = record.site, record.cause
         for trace in self.traces:
             count = trace._syncs[key].count if key in trace._syncs else 0
             trace._syncs[key] = dataclasses.replace(record, count=count + 1)
+            if on_host:
+                trace._on_host.add(key)
+
+    def forget_host_syncs(self) -> None:
+        for trace in self.traces:
+            while trace._on_host:
+                del trace._syncs[trace._on_host.pop()]
+
+    def recompile(self, record: RecompileRecord) -> None:
+        """One record for each line and remedy, with the latest cause."""
+        key = record.site, record.remedy
+        for trace in self.traces:
+            count = trace._recompiles[key].count if key in trace._recompiles else 0
+            trace._recompiles[key] = dataclasses.replace(record, count=count + 1)
+
+    def step_compiled(self, graphs: int) -> None:
+        for trace in self.traces:
+            trace._compiles.append(graphs)
 
     def check(self, site: Site, message: str) -> None:
         for trace in self.traces:
@@ -94,6 +130,11 @@ def latest_step(trace: Trace) -> Step:
 def latest_variables(trace: Trace) -> list[tuple[str, Variable, int]]:
     """For each of ``trace.symbols``: its name, its variable and its count."""
     return list(trace._symbols.values())
+
+
+def compiles_by_step(trace: Trace) -> list[int]:
+    """How many graphs each of the latest steps compiled, if its steps were watched."""
+    return list(trace._compiles)
 
 
 def has_ended(trace: Trace) -> bool:

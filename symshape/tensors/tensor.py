@@ -14,8 +14,9 @@ from symshape._compat.core import Args, Argument, Func, Kwargs, OpOverload, Resu
 from symshape._compat.transforms import in_func_transform, innermost, is_wrapper, never_compiled
 from symshape._compat.trees import leaves
 from symshape.layouts import views
-from symshape.layouts.layout import Layout, dense, is_ordered
+from symshape.layouts.layout import Layout, Sizes, dense, is_ordered
 from symshape.runtime.context import here, local
+from symshape.runtime.host_ints import as_host_int, faces_the_program
 from symshape.runtime.numbers import SymNumber
 from symshape.runtime.scope import Handle, Reentry, Scope
 from symshape.runtime.sizes import to_term, to_terms
@@ -85,15 +86,29 @@ class Tracked(Reentrant):
 
     @property
     def shape(self) -> torch.Size:  # type: ignore[override]
+        if self._scope is not None and self._scope.has_auto and faces_the_program(1):
+            return torch.Size(self._shown(self._layout.sizes))
+        return self._symbolic_shape()
+
+    def _symbolic_shape(self) -> torch.Size:
         if self._shape is None:
             self._shape = torch.Size([to_symint(size, self._scope) for size in self._layout.sizes])
         return self._shape
 
+    def _shown(self, entries: Sizes) -> list[int]:
+        """Entries of its layout as the caller's caller is to see them."""
+        scope = self._scope
+        if scope is not None and scope.has_auto and faces_the_program(2):
+            entries = tuple(as_host_int(entry, scope) for entry in entries)
+        return [to_symint(entry, scope) for entry in entries]
+
     def size(self, dim: int | None = None) -> Result:
-        return self.shape if dim is None else self.shape[self._axis(dim)]
+        if dim is None:
+            return torch.Size(self._shown(self._layout.sizes))
+        return self._shown((self._layout.sizes[self._axis(dim)],))[0]
 
     def stride(self, dim: int | None = None) -> Result:
-        strides = tuple(to_symint(stride, self._scope) for stride in self._layout.strides)
+        strides = tuple(self._shown(self._layout.strides))
         return strides if dim is None else strides[self._axis(dim)]
 
     def _axis(self, dim: int) -> int:
@@ -107,12 +122,12 @@ class Tracked(Reentrant):
     ndim = property(dim)
 
     def numel(self) -> int:
-        return to_symint(self._layout.numel, self._scope)
+        return self._shown((self._layout.numel,))[0]
 
     nelement = numel
 
     def storage_offset(self) -> int:
-        return to_symint(self._layout.offset, self._scope)
+        return self._shown((self._layout.offset,))[0]
 
     def is_contiguous(self, memory_format: torch.memory_format = torch.contiguous_format) -> bool:
         return bool(contiguity(self, memory_format))

@@ -73,6 +73,11 @@ def _resize(x: Tensor, sizes: Sequence[Size], fill: Tensor | None) -> Tensor:
     return (_TransformedResize if is_transformed() else _Resize).apply(x, sizes, fill)
 
 
+def resize(x: Tensor, sizes: Sequence[int]) -> Tensor:
+    """A copy of ``x`` under other sizes that are equal to its own."""
+    return _Resize.apply(x, list(sizes), None)
+
+
 def at_capacity(x: Tensor, fill: Tensor | None = None, sizes: Sequence[Size] = ()) -> Tensor:
     """The buffer of ``x``, with zeros for padding, or else a ``fill`` that broadcasts to it.
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 
 import torch
@@ -10,7 +11,7 @@ from torch import Tensor
 from symshape._compat.core import Ctx, Result
 from symshape._compat.names import Unavailable
 from symshape._compat.transforms import is_differentiated
-from symshape.dispatch import fallback
+from symshape.dispatch import fallback, mirrors
 from symshape.dispatch.modes import track_backward_from
 from symshape.runtime.context import here, untracked
 from symshape.runtime.syncs import sync
@@ -49,19 +50,23 @@ def _copy(x: Tensor, to_host: bool) -> Tensor:
 def _read_sizes(x: Tensor, cause: str) -> None:
     sizes = terms.symbols_of(layout_of(x).sizes)
     if not all(here().scope.variables[name].from_host for name in sizes):
-        sync(cause, sizes)
+        sync(cause, sizes, x.is_cpu)
 
 
 def plain_copy(x: Tensor, cause: str, to_host: bool = False) -> Tensor:
     """A plain tensor of the true size, through which gradients still flow."""
     if to_host:
-        sync(cause)
-    else:
-        _read_sizes(x, cause)
-    return Boundary.across(x, lambda: _copy(x, to_host))
+        return Boundary.across(x, functools.partial(read_to_host, x, cause))
+    _read_sizes(x, cause)
+    return Boundary.across(x, lambda: _copy(x, to_host=False))
 
 
 def read_to_host(x: Tensor, cause: str) -> Tensor:
-    """A sync, and a copy on the host that has no gradient."""
-    sync(cause)
+    """A copy on the host that has no gradient. That is a sync, unless the host has it already."""
+    with untracked():
+        mirror = mirrors.on_host(x)
+    if mirror is None:
+        sync(cause, on_host=x.is_cpu)
+    elif not x.is_cpu:  # where it may have been changed through numpy since
+        return mirror
     return _copy(x, to_host=True)

@@ -1,0 +1,116 @@
+"""Places in a program, and what each was given on the steps before.
+
+One line meets many shapes within a step, and that is no variation. So a place is a whole stack of
+calls, with the module that is running, and how often the step has been there already.
+"""
+
+from __future__ import annotations
+
+import collections
+import os
+import threading
+from collections.abc import Hashable
+from types import FrameType
+from typing import NamedTuple
+
+import torch
+
+from symshape._compat import core
+from symshape._compat.core import Func
+
+_MOST_PLACES = 1 << 15
+_MOST_VISITS = 1024  # of one stack in one step; later ones are not followed
+
+_TORCH = os.path.dirname(torch.__file__)
+# They walk over parameters, whose shapes shift along as some have a gradient and some do not.
+_OVER_PARAMETERS = tuple(
+    os.path.join(_TORCH, *path) for path in (["optim"], ["nn", "utils", "clip_grad"])
+)
+
+
+class Slot:
+    """One number that a place is given: an argument, or the size of a dimension."""
+
+    __slots__ = ("bound", "history", "largest", "value", "varies")
+
+    def __init__(self) -> None:
+        self.value: int | None = None
+        self.bound: int | None = None  # its upper bound, if it was symbolic already
+        self.largest = self.history = 0
+        self.varies = False
+
+    def observe(self, value: int, bound: int | None = None) -> bool:
+        """Take this step's value. Whether it needs a symbol of its own, now and from now on.
+
+        One that is symbolic already needs it only if its bound creeps, as that of ``u0 + k`` does.
+        0, 1 and -1 never get one: eager gives them meanings of their own.
+        """
+        if bound is None:
+            self.varies |= self.value not in (None, value)
+        elif self.bound not in (None, bound):
+            self.varies |= 2 * max(bound, self.bound) < 3 * min(bound, self.bound)
+        self.value, self.bound = value, bound
+        self.largest, self.history = max(self.largest, abs(value)), hash((self.history, value))
+        return self.varies and abs(value) > 1
+
+
+class Place:
+    __slots__ = ("after", "changes", "signature", "slots")
+
+    def __init__(self) -> None:
+        self.slots: dict[Hashable, Slot] = collections.defaultdict(Slot)
+        self.signature: tuple[Hashable, ...] | None = None  # what a compiler saw of its last call
+        self.changes = 0  # of that signature
+        self.after = 0  # the place that came before it then
+
+
+_places: collections.OrderedDict[int, Place] = collections.OrderedDict()  # the least recent first
+_lock = threading.Lock()
+
+
+class Visit(NamedTuple):
+    key: int
+    place: Place
+    may_vary: bool
+
+
+class Visits:
+    """Counts the visits of one step. Frames from ``base`` down, outside the block, do not count."""
+
+    def __init__(self, base: FrameType | None) -> None:
+        self.base = id(base)  # the frame itself would keep its tensors alive
+        self.counts: dict[int, int] = {}
+
+    def visit(self, func: Func, frame: FrameType | None) -> Visit | None:
+        """The place from which ``frame`` is calling ``func``."""
+        parts: list[object] = [getattr(func, "__name__", None)]
+        may_vary = needs_module = True
+        while frame is not None and id(frame) != self.base:
+            code = frame.f_code
+            parts += code.co_filename, frame.f_lineno  # not f_lasti, which moves as code warms up
+            if code is core.MODULE_CALL:
+                # One with no parts, such as a loss, is often made anew on each step.
+                if needs_module and core.has_parts(module := frame.f_locals["self"]):
+                    parts.append(id(module))
+                    needs_module = False
+            elif code is core.MODULE_APPLY:
+                return None
+            elif code.co_filename.startswith(_OVER_PARAMETERS):
+                may_vary = False
+            frame = frame.f_back
+        stack = hash(tuple(parts))
+        count = self.counts[stack] = self.counts.get(stack, 0) + 1
+        if len(self.counts) > _MOST_PLACES:
+            self.counts.clear()
+        if count > _MOST_VISITS:
+            return None
+        key = hash((stack, count))
+        return Visit(key, _place(key), may_vary)
+
+
+def _place(key: int) -> Place:
+    with _lock:
+        place = _places[key] = _places.pop(key) if key in _places else Place()
+        if len(_places) > _MOST_PLACES:
+            _places.popitem(last=False)
+    return place

@@ -1,0 +1,208 @@
+"""Putting symbols in place of the numbers and sizes that vary."""
+
+from __future__ import annotations
+
+import itertools
+import operator
+from collections.abc import Hashable, Iterable
+
+import torch
+from torch import Tensor
+from torch.utils.weak import WeakIdKeyDictionary
+
+from symshape._compat import backend, core, xla
+from symshape._compat.backend import backend_of
+from symshape._compat.core import Args, Argument, Func, Kwargs, Result
+from symshape._compat.trees import tensors_in
+from symshape.auto.places import Place, Slot
+from symshape.dispatch import mirrors
+from symshape.layouts.layout import Layout, Sizes, dense, dense_order
+from symshape.ops._kit.buffers import resize
+from symshape.ops._kit.inputs import uploaded_from, with_sizes
+from symshape.runtime.capacity import bucket, prepare_for
+from symshape.runtime.context import current_site, here, untracked
+from symshape.runtime.host_ints import HostInt
+from symshape.runtime.numbers import SymInt
+from symshape.runtime.records import Variable
+from symshape.runtime.sizes import hold, to_term
+from symshape.runtime.symbols import declare
+from symshape.runtime.symint import to_symint, to_symints
+from symshape.symbolic.terms import Dim, Term
+from symshape.tensors.tensor import become, layout_of, storage_of, wrap
+
+_LONGEST_LIST = 64  # a longer one is data
+_DIMENSIONS = {"dim", "dims", "axis", "device", "dim0", "dim1", "dim2", "start_dim", "end_dim"}
+_FROM_DATA = {"tensor", "as_tensor", "asarray", "new_tensor"}
+_GROWING = {"cat", "concat", "concatenate", "hstack", "vstack", "column_stack", "pad"}
+
+# Tensors that a call in a block returned. All others have arrived from outside.
+made = WeakIdKeyDictionary()
+
+
+class _Shared(dict[Hashable, tuple[Term, Variable]]):
+    """A scope's symbols, by the history of their values.
+
+    Slots that have always been given the same are taken to be one size, which a mere coincidence
+    cannot bring about.
+    """
+
+
+def _symbol(slot: Slot, where: torch.device, meaning: str) -> Dim:
+    context, value, capacity = here(), slot.value, bucket(slot.largest)
+    assert value is not None
+    if capacity == 2:
+        return value
+    shared, key = context.scope.state[_Shared], (slot.history, value, capacity, where.type)
+    if key not in shared or not context.scope.is_in_use(repr(shared[key][0]), shared[key][1]):
+        with untracked():
+            scalar = torch.tensor(value, device=backend.CPU)
+        bounds = (2, capacity) if value > 0 else (-capacity, -2)
+        variable = Variable(scalar, "auto", meaning, current_site(), bounds, known=value)
+        variable.is_auto = variable.from_host = variable.read = True
+        if context.options.padding_on(where) == "exact":
+            variable.exact, variable.capacity = True, (value, value)
+        shared[key] = declare(variable), variable
+    return shared[key][0]
+
+
+def forget_shared() -> None:
+    here().scope.state[_Shared].clear()
+
+
+def _known(size: Dim) -> tuple[int, int | None] | None:
+    """A size's value, and its bound if it is symbolic. None if the host does not know it."""
+    scope = here().scope
+    if isinstance(size, int):
+        return size, None
+    if size.kind is not int or not all(variable.from_host for variable in scope.used_by(size)):
+        return None
+    return scope.on_host(size), max(map(abs, scope.bounds(size)))
+
+
+def symbolic(value: Argument) -> Argument:
+    """An argument with a ``SymInt`` for each ``HostInt``."""
+    if type(value) is slice:
+        return slice(*map(symbolic, (value.start, value.stop, value.step)))
+    return to_symint(to_term(value)) if type(value) is HostInt else value
+
+
+class Promotion:
+    """One call on the device ``where``, at ``place``."""
+
+    def __init__(self, func: Func, place: Place, where: torch.device) -> None:
+        self.name, self.slots, self.where = getattr(func, "__name__", ""), place.slots, where
+        self.positions = itertools.count()
+        self.target: Tensor | None = None  # what it writes to
+        self.held: list[Argument] = []  # new symbols' names last as long as something holds them
+        self.originals: dict[int, Tensor] = {}  # of the tensors that were replaced
+
+    def arguments(self, args: Args, kwargs: Kwargs) -> tuple[Args, Kwargs]:
+        name = self.name
+        writes = name[-1:] == "_" and (name[-2:] != "__" or name[:3] in ("__i", "__s"))
+        self.target = args[0] if writes and args else kwargs.get("out")
+        return (
+            list(map(self._argument, args)),
+            {k: symbolic(v) if k in _DIMENSIONS else self._argument(v) for k, v in kwargs.items()},
+        )
+
+    def _argument(self, value: Argument) -> Argument:
+        kind = type(value)
+        if kind is slice:
+            return slice(*map(self._argument, (value.start, value.stop, value.step)))
+        if kind in (tuple, torch.Size) or (kind is list and not self.name.endswith("etitem__")):
+            if len(value) > _LONGEST_LIST and not isinstance(value[0], Tensor):
+                return value
+            items = list(map(self._argument, value))
+            is_same = all(map(operator.is_, items, value))
+            return value if is_same else items if kind is list else tuple(items)
+        position = next(self.positions)
+        if kind in (int, HostInt, SymInt):
+            meaning = f"an argument of {self.name.strip('_')} that varies"
+            found = self._own(position, to_term(value), meaning)
+            return value if found is value else to_symint(found)
+        return self._tensor(position, value) if kind is Tensor else value
+
+    def _own(self, key: Hashable, size: Dim, meaning: str) -> Dim:
+        """``size``, or if it varies here, a symbol for it."""
+        known = _known(size)
+        if known is None or not self.slots[key].observe(*known):
+            return size
+        found = _symbol(self.slots[key], self.where, meaning)
+        self.held.append(hold(found))
+        return found
+
+    def _sizes(self, key: Hashable, sizes: Sizes, dims: Iterable[int]) -> Sizes | None:
+        """``sizes`` with symbols for those of ``dims`` that vary, if any do."""
+        found = list(sizes)
+        for dim in dims:
+            meaning = f"the size of dimension {dim}, which varies"
+            found[dim] = self._own((key, len(sizes), dim), sizes[dim], meaning)
+        return None if tuple(found) == sizes else tuple(found)
+
+    def _tensor(self, position: int, x: Tensor) -> Tensor:
+        """A plain tensor that moves to the device, or that has arrived there from outside."""
+        is_moving = x.is_cpu and (self.where.type != "cpu" or self.name == "to")
+        is_written = x is self.target
+        if not (is_moving or x not in made) or x.layout != torch.strided or x.is_nested:
+            return x
+        sizes = self._sizes(position, tuple(x.shape), range(x.ndim))
+        if sizes is None or 0 in sizes:
+            if not x.is_cpu and (source := uploaded_from(x)) is not None:
+                mirrors.note_upload(x, source)
+            return x
+        if x.is_cpu and self.where.type != "cpu":
+            return x if is_written else self._replacing(x, _padded(x, sizes, x.device, self.where))
+        if x.requires_grad:
+            return x
+        if backend_of(x.device).has_strides:
+            return x if is_written else self._replacing(x, _alias(x, sizes, is_moving))
+        if not (xla.is_pending(x) or core.has_other_aliases(x)):
+            become(x, _padded(x, sizes, x.device, self.where))
+        return x
+
+    def _replacing(self, x: Tensor, other: Tensor) -> Tensor:
+        self.originals[id(other)] = x
+        return other
+
+    def result(self, result: Result, args: Args) -> Result:
+        """A result that grows from step to step starts again from a symbol of its own."""
+        if self.name != "to":
+            result = self.originals.get(id(result), result)
+        if self.name not in _GROWING or not isinstance(result, Tensor):
+            return result
+        old, given = layout_of(result).sizes, [layout_of(x).sizes for x in tensors_in(args)]
+        new = [d for d, n in enumerate(old) if not any(sizes[d : d + 1] == (n,) for sizes in given)]
+        sizes = self._sizes("result", old, new)
+        if sizes is None or 0 in sizes:
+            return result
+        with core.only_function_modes():
+            resized = resize(result, to_symints(sizes))
+        with untracked():
+            if (copy := mirrors.on_host(result)) is not None:
+                mirrors.note_upload(resized, copy)
+        return resized
+
+
+def _padded(x: Tensor, sizes: Sizes, on: torch.device, where: torch.device) -> Tensor:
+    with core.only_function_modes():
+        prepare_for(where, sizes)
+        return with_sizes(x, sizes, on)
+
+
+def _alias(x: Tensor, sizes: Sizes, is_moving: bool) -> Tensor:
+    """Where the CPU stands in for the device, a move copies nothing."""
+    layout = layout_of(x)
+    order = dense_order(layout)
+    if order is None or x.is_conj() or x.is_neg():
+        return x
+    with untracked():
+        alias = wrap(
+            storage_of(x), Layout(sizes, dense(sizes, order).strides, layout.offset), x.dtype
+        )
+        if is_moving:
+            mirrors.note_upload(alias, x)
+    return alias
+
+
+def is_from_data(func: Func) -> bool:
+    return getattr(func, "__name__", "") in _FROM_DATA

@@ -1,0 +1,97 @@
+"""The host's copies of small masks and indices that came from it, which answer reads for free.
+
+An op on such tensors is run on their copies too. A tensor that the device made from nothing has a
+copy only as an operand: reading it may be all that ends each step of a loop.
+"""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from symshape._compat import backend
+from symshape._compat.backend import unobserved
+from symshape._compat.core import Argument, Result
+from symshape._compat.trees import leaves, map_values, tensors_in
+from symshape.dispatch.call import Call
+from symshape.runtime.context import here
+from symshape.runtime.numbers import SYMBOLIC
+from symshape.runtime.sizes import to_term
+from symshape.symbolic import terms
+from symshape.tensors import known
+from symshape.tensors.tensor import layout_of
+
+_MOST_ENTRIES = 1 << 16
+_UNREPEATABLE = ("empty", "as_strided", "_unsafe", "detach_")
+
+
+class _Mirror(NamedTuple):
+    data: Tensor
+    from_host: bool
+
+
+class _InUse:
+    """Whether a scope has any, so that ops in other programs need not look."""
+
+    value = False
+
+
+def _suits(tensor: Tensor) -> bool:
+    is_whole = not (tensor.is_floating_point() or tensor.is_complex())
+    return is_whole and tensor.layout is torch.strided and not tensor.is_nested
+
+
+def note_upload(tensor: Tensor, source: Tensor) -> None:
+    """``tensor`` has just been given the values of the host's plain tensor ``source``."""
+    if _suits(tensor) and source.numel() <= _MOST_ENTRIES and not here().is_recorded:
+        with unobserved():
+            known.remember(tensor, _Mirror, _Mirror(source.to(tensor.dtype, copy=True), True))
+        here().scope.state[_InUse].value = True
+
+
+def on_host(tensor: Tensor) -> Tensor | None:
+    """A copy of its values, if the host can have them without asking the device."""
+    found = (
+        known.recall(tensor, _Mirror)
+        if here().scope.state[_InUse].value and _suits(tensor)
+        else None
+    )
+    return found.data.clone() if found and found.from_host else None
+
+
+def follow(call: Call, result: Result) -> None:
+    """Give the results of an op on mirrored tensors their own copies."""
+    if not here().scope.state[_InUse].value or not all(map(_suits, call.tensors)):
+        return
+    info, results = call.info, tensors_in(result)
+    if not results or not all(map(_is_small, results)) or info.is_composite:
+        return
+    if torch.Tag.nondeterministic_seeded in info.op.tags or any(
+        n in info.name for n in _UNREPEATABLE
+    ):
+        return
+    mirrors = [known.recall(tensor, _Mirror) for tensor in call.tensors]
+    numbers = map(to_term, leaves((call.args, call.kwargs), SYMBOLIC))
+    variables = map(here().scope.variables.get, terms.symbols_of(numbers))
+    if None in mirrors or not all(variable and variable.from_host for variable in variables):
+        return
+    args, kwargs = map_values(_for_the_host, call.with_tensors([m.data for m in mirrors]))
+    try:
+        with unobserved():
+            copies = tensors_in(info.op(*args, **kwargs))
+    except (RuntimeError, IndexError):  # such as an index out of range, which the device clamps
+        return
+    for tensor, data in zip(results, copies):
+        known.remember(tensor, _Mirror, _Mirror(data, any(m.from_host for m in mirrors)))
+
+
+def _is_small(tensor: Tensor) -> bool:
+    return _suits(tensor) and here().scope.bounds(layout_of(tensor).numel)[1] <= _MOST_ENTRIES
+
+
+def _for_the_host(value: Argument) -> Argument:
+    if isinstance(value, torch.device):
+        return backend.CPU
+    return here().scope.on_host(to_term(value)) if isinstance(value, SYMBOLIC) else value

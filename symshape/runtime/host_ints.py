@@ -1,0 +1,86 @@
+"""Sizes over ``auto``'s symbols, as the program sees them: true ints that remember their term.
+
+The program did not ask for a ``SymInt``, and may print, hash, save or branch on its sizes. Passed
+back to torch, one of these is symbolic again. Where the term gets lost, as in ``len``, the number
+is still right.
+"""
+
+from __future__ import annotations
+
+import operator
+import sys
+
+from symshape._compat import core
+from symshape._compat.core import Func
+from symshape.runtime.context import active
+from symshape.runtime.records import Variable
+from symshape.runtime.scope import Scope
+from symshape.runtime.source import is_our_file
+from symshape.symbolic.terms import Dim, Term
+
+_MOST_WEIGHT = 32  # a heavier term is given up
+
+
+class HostInt(int):
+    term: Term
+    variables: dict[str, Variable]  # which hold nothing on the device, and keep no name taken
+
+    def __reduce__(self) -> tuple[type, tuple[int]]:
+        return int, (int(self),)
+
+    def term_in(self, scope: Scope) -> Dim:
+        """Its term, if that still means the same in ``scope``, and else the plain number."""
+        is_current = all(scope.is_in_use(name, made) for name, made in self.variables.items())
+        return self.term if is_current else int(self)
+
+    def __neg__(self) -> int:
+        return 0 - self
+
+
+def _host_int(value: int, term: Dim, variables: dict[str, Variable]) -> int:
+    if isinstance(term, int) or term.weight > _MOST_WEIGHT:
+        return value
+    result = HostInt(value)
+    result.term, result.variables = term, {name: variables[name] for name in term.symbols}
+    return result
+
+
+def _operator(name: str, reflected: bool) -> Func:
+    compute = getattr(operator, name)
+
+    def method(self: HostInt, other: object) -> int:
+        if type(other) is HostInt:
+            term, variables = other.term, other.variables | self.variables
+        elif isinstance(other, int):
+            term, variables = int(other), self.variables  # type: ignore[assignment]
+        else:
+            return NotImplemented
+        order = -1 if reflected else 1
+        value = compute(*(int(self), int(other))[::order])
+        if any(variables[n] is not made for n, made in getattr(other, "variables", {}).items()):
+            return value  # they are from different steps
+        return _host_int(value, compute(*(self.term, term)[::order]), variables)
+
+    return method
+
+
+for _name in ("add", "sub", "mul", "floordiv", "mod"):
+    setattr(HostInt, f"__{_name}__", _operator(_name, reflected=False))
+    setattr(HostInt, f"__r{_name}__", _operator(_name, reflected=True))
+
+
+def faces_the_program(depth: int) -> bool:
+    """Whether the frame ``depth`` above the caller is the program's, and not a handler's."""
+    context = active()
+    if context is not None and not core.is_function_mode_on(context.user_mode):
+        return False
+    return not is_our_file(sys._getframe(depth + 1).f_code.co_filename)
+
+
+def as_host_int(value: Dim, scope: Scope) -> Dim:
+    """A ``HostInt`` for a term over ``auto``'s symbols alone. Anything else stays as it is."""
+    if isinstance(value, int) or value.kind is not int or not scope.is_auto(value.symbols):
+        return value
+    if context := active():
+        value, scope = context.scope.term_from(scope, value), context.scope
+    return _host_int(scope.on_host(value), value, scope.variables)
