@@ -26,6 +26,7 @@ from symshape.auto.places import Visit
 from symshape.runtime.context import current_site, here
 from symshape.runtime.numbers import SYMBOLIC
 from symshape.runtime.records import RecompileRecord
+from symshape.runtime.remedies import OTHER_PATH, SETTLES, STAYS, USE_AUTO
 from symshape.runtime.source import NOWHERE, Site
 from symshape.symbolic.terms import Term
 from symshape.tensors.tensor import Tracked
@@ -40,10 +41,6 @@ _ARITHMETIC = re.compile(
     r"|clamp.*|(masked_)?fill|where)_*"
 )
 
-_FLAG = "Run with auto=True, or --auto, which makes a symbol of it."
-_SETTLES = "What varies becomes a symbol, which compiles again only if it outgrows its capacity."
-_STAYS = "No symbol can stand for it. Keep it the same from step to step."
-_PATH = "Each path through the Python code compiles once. Loop over a tensor's length with ops."
 _UNSEEN = RecompileRecord(
     NOWHERE,
     "the graph is new, though no op is",
@@ -128,7 +125,7 @@ class Steps:
         before, place.signature = place.signature, signature
         strays = before is None or place.after != self._last
         if strays and self._is_warm and not self._strayed:
-            self._suspect("the step takes another path from here on", _PATH)
+            self._suspect("the step takes another path from here on", OTHER_PATH)
         if before not in (None, signature):
             place.changes += 1
             if not any(x in self._changed for x in tensors_in(values)):
@@ -144,9 +141,9 @@ class Steps:
         cause = f"{name.strip('_')} has {new}, where the step before had {old}"
         if not here().options.auto:
             varies = type(old) is type(new) and isinstance(new, _Shape | int | tuple)
-            return self._suspect(cause, _FLAG if varies else _STAYS)
+            return self._suspect(cause, USE_AUTO if varies else STAYS)
         is_symbolic = "a symbol" in leaves([new]) or (isinstance(new, _Shape) and new.is_dynamic)
-        return self._suspect(cause, _SETTLES if is_symbolic or changes <= _WARM_UP else _STAYS)
+        return self._suspect(cause, SETTLES if is_symbolic or changes <= _WARM_UP else STAYS)
 
     def _suspect(self, cause: str, remedy: str) -> None:
         site = current_site()
@@ -174,7 +171,7 @@ class Steps:
 
     def end_step(self) -> None:
         if self._calls or self._compiles:
-            here().recorder.step_compiled(self._compiles)
+            here().recorder.step_compiled(self._compiles, not here().has_accelerator)
         self._compiles = self._calls = self._last = 0
         self._changed.clear()
 

@@ -117,6 +117,7 @@ class RecompileRecord:
     cause: str
     remedy: str
     count: int = 1
+    steps: tuple[int, ...] = ()  # the last few that compiled with it, from 1, if steps are watched
 
     def __str__(self) -> str:
         return f"{self.site}: {self.cause}{_times(self.count)}. {self.remedy}"

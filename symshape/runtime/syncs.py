@@ -32,7 +32,7 @@ def sync(cause: str, symbols: frozenset[str] = frozenset(), on_host: bool = Fals
         return
     site = current_site()
     needs = f"the value of {', '.join(sorted(symbols))}" if symbols else "a tensor's data"
-    cause, remedy = remedies.advise(cause, site)
+    cause, remedy = remedies.advise(cause, site, bool(symbols))
     context.recorder.sync(SyncRecord(site, cause, needs, remedy), on_host)
     if context.options.strict:
         told = f"needs {needs} on the host, for {cause}.\n{context.scope.describe(symbols)}"

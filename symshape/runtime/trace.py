@@ -7,6 +7,7 @@ import dataclasses
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
+from symshape.runtime import remedies
 from symshape.runtime.records import (
     CheckRecord,
     RecompileRecord,
@@ -22,6 +23,16 @@ if TYPE_CHECKING:
 
 
 _MOST_STEPS = 1000
+_MOST_STEPS_OF_A_RECORD = 4
+
+
+@dataclasses.dataclass(frozen=True)
+class Totals:
+    """Of all the steps that were watched. Where no device compiles, they are a prediction."""
+
+    steps: int
+    compiles: int
+    is_predicted: bool
 
 
 class Trace:
@@ -34,6 +45,9 @@ class Trace:
         self._syncs: dict[tuple[Site, str], SyncRecord] = {}
         self._recompiles: dict[tuple[Site, str], RecompileRecord] = {}
         self._compiles: collections.deque[int] = collections.deque(maxlen=_MOST_STEPS)
+        self._steps = self._all_compiles = 0  # those that the deque has let go of too
+        self._is_predicted = True
+        self._in_this_step: set[tuple[Site, str]] = set()  # keys of recompiles
         self._on_host: set[tuple[Site, str]] = set()  # syncs that read only the host's tensors
         self._checks: dict[Site, CheckRecord] = {}
 
@@ -103,14 +117,24 @@ class Recorder:
 
     def recompile(self, record: RecompileRecord) -> None:
         """One record for each line and remedy, with the latest cause."""
-        key = record.site, record.remedy
+        site, remedy = key = record.site, remedies.against_recompile(record.remedy, record.site)
         for trace in self.traces:
-            count = trace._recompiles[key].count if key in trace._recompiles else 0
-            trace._recompiles[key] = dataclasses.replace(record, count=count + 1)
+            old = trace._recompiles.get(key)
+            count, steps = (old.count, old.steps) if old else (0, ())
+            trace._recompiles[key] = RecompileRecord(site, record.cause, remedy, count + 1, steps)
+            trace._in_this_step.add(key)
 
-    def step_compiled(self, graphs: int) -> None:
+    def step_compiled(self, graphs: int, is_predicted: bool) -> None:
         for trace in self.traces:
             trace._compiles.append(graphs)
+            trace._steps += 1
+            trace._all_compiles += graphs
+            trace._is_predicted &= is_predicted
+            for key in trace._in_this_step if graphs else ():
+                record = trace._recompiles[key]
+                steps = (*record.steps, trace._steps)[-_MOST_STEPS_OF_A_RECORD:]
+                trace._recompiles[key] = dataclasses.replace(record, steps=steps)
+            trace._in_this_step.clear()
 
     def check(self, site: Site, message: str) -> None:
         for trace in self.traces:
@@ -135,6 +159,10 @@ def latest_variables(trace: Trace) -> list[tuple[str, Variable, int]]:
 def compiles_by_step(trace: Trace) -> list[int]:
     """How many graphs each of the latest steps compiled, if its steps were watched."""
     return list(trace._compiles)
+
+
+def totals(trace: Trace) -> Totals:
+    return Totals(trace._steps, trace._all_compiles, trace._is_predicted)
 
 
 def has_ended(trace: Trace) -> bool:
