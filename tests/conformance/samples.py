@@ -150,7 +150,7 @@ def _module_cases(name, setting):
                 builders[SampleInput(first, args=tuple(args), kwargs=kwargs)] = given
         for sample in _spread(builders, setting.samples):
             made = builders[sample].constructor_input
-            module = info.module_cls(*made.args, **made.kwargs).train(training)
+            module = info.module_cls(*made.args, **made.kwargs).float().train(training)
             yield ModuleCase(module, sample, setting.dim, _is_repeatable(module, sample))
 
 
