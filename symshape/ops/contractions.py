@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import itertools
 import math
 from collections.abc import Sequence
@@ -16,10 +17,36 @@ from symshape.ops._kit.buffers import at_capacity, cut_to
 from symshape.ops._kit.composite import composite, dynamic_or_lacking
 from symshape.runtime.sizes import holds
 from symshape.tensors.padded.broadcast import agree
+from symshape.tensors.tensor import is_dynamic
+
+
+def _labels(term: str, rank: int) -> list[str | int]:
+    """An ellipsis counts its dimensions from its end."""
+    before, _, after = term.partition("...")
+    return [*before, *range(len(before) + len(after) - rank, 0), *after]
+
+
+def _broadcast_operands(equation: str, operands: Sequence[Tensor]) -> Sequence[Tensor]:
+    """Stretched where a dynamic size may be 1, which C++ would have to ask."""
+    terms = equation.replace(" ", "").partition("->")[0].split(",")
+    labels = [_labels(term, x.dim()) for term, x in zip(terms, operands)]
+    if len(terms) != len(operands) or any(len(set(n)) != x.dim() for n, x in zip(labels, operands)):
+        return operands  # a diagonal's sizes must be equal, and torch reports a bad equation
+    found = collections.defaultdict(list)
+    for names, x in zip(labels, operands):
+        for name, size in zip(names, x.shape):
+            found[name].append([size])
+    common = {name: common_sizes(*sizes)[0] for name, sizes in found.items()}
+    return [
+        broadcast_to(x, [1 if holds(n == 1) else common[name] for name, n in zip(names, x.shape)])
+        for names, x in zip(labels, operands)
+    ]
 
 
 @composite("_VF.einsum", when=dynamic_or_lacking("einsum"))
 def einsum(equation: str, operands: Sequence[Tensor], path: Sequence[int] | None = None) -> Tensor:
+    if any(map(is_dynamic, operands)):
+        operands = _broadcast_operands(equation, operands)
     return core.run_composite(aten.einsum.default, equation, list(operands), path=path)
 
 

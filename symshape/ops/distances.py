@@ -103,7 +103,7 @@ def pdist(input: Tensor, p: float = 2) -> Tensor:
     distances = cdist(input, input, p, _DIRECTLY) if input.dim() == 2 else NotImplemented
     if distances is NotImplemented:
         return NotImplemented
-    return distances[torch.ones_like(distances, dtype=torch.bool).triu(1)]
+    return distances[torch.ones_like(distances, dtype=torch.bool).triu(1)].to(input.dtype)
 
 
 @composite("torch.cosine_similarity")

@@ -32,17 +32,27 @@ from symshape.tensors.padded.value import Padded
 Window: TypeAlias = int | Sequence[int]  # for all dimensions, or for each
 
 _RANKS = (2, 3)  # of the ops; torch makes the one-dimensional functions from these
-_WINDOWED = ("max_pool{}d_with_indices", "avg_pool{}d", "fractional_max_pool{}d")
+_WINDOWED = ("max_pool{}d_with_indices", "avg_pool{}d")
 
 
 @rule(
     *with_backwards(*(name.format(rank) for name in _WINDOWED for rank in _RANKS)),
+    *(aten[f"fractional_max_pool{rank}d_backward.default"] for rank in _RANKS),
     *(aten.max_unpool2d.default, aten.max_unpool3d.default),
     symbolic=True,
 )
 def pool_batch(op: OpOverload, x: Padded, *args: Argument) -> Result:
     require_channels(op, x, spatial_rank(op))
     return by_plane(op, spatial_rank(op), x, *args)
+
+
+@rule(aten.fractional_max_pool2d.default, aten.fractional_max_pool3d.default, symbolic=True)
+def fractional_pool(op: OpOverload, x: Padded, size: Window, to: Window, samples: Padded) -> Result:
+    """The random samples have a batch even if the input has none, and it may be the longer."""
+    if x.ndim != spatial_rank(op) + 2 or samples.ndim != 3:
+        return NotImplemented
+    require(samples.sizes[0] >= x.sizes[0], "expected random samples for the whole batch")
+    return pool_batch(op, x, size, to, samples.with_size(0, x.sizes[0]))
 
 
 @rule(

@@ -105,7 +105,7 @@ def mean(
 
 @composite("nanmean", when=lambda x: is_half(x) and (is_dynamic(x) or would_overflow(x)))
 def nanmean(
-    input: Tensor, dim: Dims = None, keepdim: bool = False, *, dtype: torch.dtype | None = None
+    input: Tensor, dim: Argument = None, keepdim: bool = False, *, dtype: torch.dtype | None = None
 ) -> Tensor:
     return input.float().nanmean(dim, keepdim).to(input.dtype) if dtype is None else NotImplemented
 

@@ -10,6 +10,12 @@ from typing import NamedTuple
 
 ROOT = Path(__file__).parents[2]
 MARK = "conformance:"  # tells the worker's reports from what the ops print
+_ENVIRONMENT = {
+    "PJRT_DEVICE": "CPU",
+    "OMP_NUM_THREADS": "1",
+    # Each graph runs once, so optimizing its machine code would only take time.
+    "XLA_FLAGS": "--xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes=true",
+}
 
 
 class Setting(NamedTuple):
@@ -42,7 +48,7 @@ def _reports(setting, names, verbose):
     with subprocess.Popen(
         [sys.executable, "-m", "tests.conformance.worker"],
         cwd=ROOT,
-        env={"PJRT_DEVICE": "CPU", "OMP_NUM_THREADS": "1", **os.environ},
+        env=_ENVIRONMENT | os.environ,
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
         stderr=None if verbose else subprocess.DEVNULL,

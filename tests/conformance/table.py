@@ -42,7 +42,7 @@ dynamic dimension.
   is pending, as one is whenever a dynamic size has to equal a static one.
 
 The last three columns hide the first dimension. The first two of them leave out samples on which
-eager raises.
+eager raises, and autocast compares the forward pass alone where only eager's backward does.
 
 | column | samples | what differs |
 |---|---|---|

@@ -83,6 +83,10 @@ class Run:
                 for r in results
                 if torch.is_tensor(r) and r.layout == torch.strided
             ]
+        if self.setting.device == "xla":
+            import torch_xla
+
+            torch_xla.sync()  # one graph, rather than one for each result
         seen = tree_map(
             lambda v: v.detach().cpu() if torch.is_tensor(v) else symshape.materialize(v),
             {"values": results, "gradients": list(gradients), "layouts": layouts},

@@ -5,7 +5,7 @@ import torch
 
 import symshape
 from symshape.testing import assert_matches_eager
-from tests.ops.support import SOME, Case, check, table
+from tests.ops.support import ONE, SOME, Case, check, table
 
 
 def definite(x):
@@ -47,6 +47,13 @@ def test_transforms_of_a_batch_or_to_a_static_length_need_no_sync(padding):
     with symshape.track(padding=padding) as trace:
         transforms(*inputs)
     assert not trace.syncs
+
+
+@pytest.mark.parametrize("equation", ["ij,ij->j", "ij, ik", "...j,...j->...", "ij,ij->ij"])
+def test_einsum_broadcasts_a_dynamic_size_of_one(equation, setting):
+    case = Case(lambda x, y: torch.einsum(equation, x, y).contiguous(), (3,), (4, 3))
+    case.selections = (SOME, ONE)
+    check(case, setting)
 
 
 def test_a_singular_matrix_among_the_true_ones_raises():
