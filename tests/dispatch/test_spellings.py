@@ -131,6 +131,10 @@ def test_all_that_python_functions_pass_or_forget_reaches_their_handlers():
         if None in keywords or node.name == "einsum":  # these repack their arguments first
             continue
         passed = [*call.args[2:], *call.keywords]
+        earlier = (
+            n for n in ast.walk(node) if isinstance(n, ast.Assign) and n.lineno < call.lineno
+        )
+        passed += [assignment.value for assignment in earlier]  # passed under another name
         used = {n.id for value in passed for n in ast.walk(value) if isinstance(n, ast.Name)}
         for name in {a.arg for a in (*node.args.args, *node.args.kwonlyargs)} - used:
             forgotten[func] = name
