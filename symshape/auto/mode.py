@@ -92,7 +92,7 @@ class AutoMode(TorchFunctionMode):
             where = (
                 None if is_our_file(caller.f_code.co_filename) else self._device(name, args, kwargs)
             )
-            visit = where and self.visits.visit(func, caller)
+            visit = where and self.visits.visit(name, where, caller)
             call = None
             if where and visit and visit.may_vary and self.context.options.auto:
                 if promotion.is_from_data(func):

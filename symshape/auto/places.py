@@ -6,19 +6,20 @@ calls, with the module that is running, and how often the step has been there al
 
 from __future__ import annotations
 
+import array
 import collections
 import os
 import threading
-from collections.abc import Hashable
-from types import FrameType
+from collections.abc import Hashable, Sequence
+from types import CodeType, FrameType
 from typing import NamedTuple
 
 import torch
 
 from symshape._compat import core
-from symshape._compat.core import Func
 
 _MOST_PLACES = 1 << 15
+_MOST_CODES = 2048
 _MOST_VISITS = 1024  # of one stack in one step; later ones are not followed
 
 _TORCH = os.path.dirname(torch.__file__)
@@ -68,6 +69,23 @@ _places: collections.OrderedDict[int, Place] = collections.OrderedDict()  # the 
 _lock = threading.Lock()
 
 
+_codes: dict[int, tuple[CodeType, Sequence[int]]] = {}  # by id, since hashing code is slow
+
+
+def _calls_in(code: CodeType) -> Sequence[int]:
+    """For each instruction, a hash of where its text is, which specializing does not change."""
+    found = _codes.get(id(code))
+    if found is None:
+        if len(_codes) >= _MOST_CODES:
+            _codes.clear()
+        positions = (
+            code.co_positions() if hasattr(code, "co_positions") else range(len(code.co_code))
+        )
+        where = code.co_filename, code.co_firstlineno
+        found = _codes[id(code)] = code, array.array("q", (hash((where, at)) for at in positions))
+    return found[1]
+
+
 class Visit(NamedTuple):
     key: int
     place: Place
@@ -81,13 +99,13 @@ class Visits:
         self.base = id(base)  # the frame itself would keep its tensors alive
         self.counts: dict[int, int] = {}
 
-    def visit(self, func: Func, frame: FrameType | None) -> Visit | None:
-        """The place from which ``frame`` is calling ``func``."""
-        parts: list[object] = [getattr(func, "__name__", None)]
+    def visit(self, name: str, where: torch.device, frame: FrameType | None) -> Visit | None:
+        """The place from which ``frame`` is calling the function ``name``."""
+        parts: list[object] = [name, where.type]
         may_vary = needs_module = True
         while frame is not None and id(frame) != self.base:
             code = frame.f_code
-            parts += code.co_filename, frame.f_lineno  # not f_lasti, which moves as code warms up
+            parts.append(_calls_in(code)[frame.f_lasti // 2])
             if code is core.MODULE_CALL:
                 # One with no parts, such as a loss, is often made anew on each step.
                 if needs_module and core.has_parts(module := frame.f_locals["self"]):

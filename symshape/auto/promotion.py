@@ -27,12 +27,14 @@ from symshape.runtime.records import Variable
 from symshape.runtime.sizes import hold, to_term
 from symshape.runtime.symbols import declare
 from symshape.runtime.symint import to_symint, to_symints
+from symshape.symbolic.intervals import Interval
 from symshape.symbolic.terms import Dim, Term
 from symshape.tensors.tensor import become, layout_of, storage_of, wrap
 
 _LONGEST_LIST = 64  # a longer one is data
 _DIMENSIONS = {"dim", "dims", "axis", "device", "dim0", "dim1", "dim2", "start_dim", "end_dim"}
 _FROM_DATA = {"tensor", "as_tensor", "asarray", "new_tensor"}
+_FILLING = {"full", "full_like", "new_full"}
 _GROWING = {"cat", "concat", "concatenate", "hstack", "vstack", "column_stack", "pad"}
 
 # Tensors that a call in a block returned. All others have arrived from outside.
@@ -47,17 +49,17 @@ class _Shared(dict[Hashable, tuple[Term, Variable]]):
     """
 
 
-def _symbol(slot: Slot, where: torch.device, meaning: str) -> Dim:
+def _symbol(slot: Slot, where: torch.device, meaning: str, bounds: Interval | None = None) -> Dim:
     context, value, capacity = here(), slot.value, bucket(slot.largest)
     assert value is not None
-    if capacity == 2:
+    low, high = bounds or ((2, capacity) if value > 0 else (-capacity, -2))
+    if low == high:
         return value
-    shared, key = context.scope.state[_Shared], (slot.history, value, capacity, where.type)
+    shared, key = context.scope.state[_Shared], (slot.history, value, low, high, where.type)
     if key not in shared or not context.scope.is_in_use(repr(shared[key][0]), shared[key][1]):
         with untracked():
             scalar = torch.tensor(value, device=backend.CPU)
-        bounds = (2, capacity) if value > 0 else (-capacity, -2)
-        variable = Variable(scalar, "auto", meaning, current_site(), bounds, known=value)
+        variable = Variable(scalar, "auto", meaning, current_site(), (low, high), known=value)
         variable.is_auto = variable.from_host = variable.read = True
         if context.options.padding_on(where) == "exact":
             variable.exact, variable.capacity = True, (value, value)
@@ -100,6 +102,8 @@ class Promotion:
         name = self.name
         writes = name[-1:] == "_" and (name[-2:] != "__" or name[:3] in ("__i", "__s"))
         self.target = args[0] if writes and args else kwargs.get("out")
+        if name in _FILLING and args and type(args[-1]) is bool:
+            return [*map(self._argument, args[:-1]), self._truth(args[-1])], kwargs
         return (
             list(map(self._argument, args)),
             {k: symbolic(v) if k in _DIMENSIONS else self._argument(v) for k, v in kwargs.items()},
@@ -130,6 +134,15 @@ class Promotion:
         found = _symbol(self.slots[key], self.where, meaning)
         self.held.append(hold(found))
         return found
+
+    def _truth(self, value: bool) -> bool:
+        """XLA compiles in what a tensor is filled with, such as whether decoding is over."""
+        slot = self.slots[bool]
+        slot.observe(int(value))
+        if not slot.varies:
+            return value
+        found = _symbol(slot, self.where, f"whether {self.name} fills with True", (0, 1))
+        return to_symint(found > 0)
 
     def _sizes(self, key: Hashable, sizes: Sizes, dims: Iterable[int]) -> Sizes | None:
         """``sizes`` with symbols for those of ``dims`` that vary, if any do."""

@@ -7,9 +7,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from symshape._compat.backend import backend_of
-from symshape._compat.core import Argument, OpOverload
+from symshape._compat.core import Argument, Func, OpOverload
 from symshape._compat.names import aten
-from symshape.dispatch.registry import decomposition, rule
+from symshape.dispatch.modes import watched
+from symshape.dispatch.registry import decomposition, function, rule
 from symshape.ops._kit.composite import composite
 from symshape.ops._kit.moving import select_rows
 from symshape.ops._kit.numbers import number
@@ -90,3 +91,10 @@ def one_hot(input: Tensor, num_classes: int = -1) -> Tensor:
     if not backend_of(input.device).clamps_indices:
         require_all((input >= 0) & (input < num_classes), "Class values must be in range")
     return (input[..., None] == torch.arange(num_classes, device=input.device)).long().contiguous()
+
+
+@function("F.one_hot")
+def symbolic_classes(func: Func, input: Tensor, num_classes: int = -1) -> Tensor:
+    """torch's parser would read their number, though the tensor is static."""
+    is_symbolic = isinstance(num_classes, torch.SymInt)
+    return watched(one_hot, input, num_classes) if is_symbolic else NotImplemented

@@ -19,6 +19,7 @@ from symshape.ops._kit.true_size import plain_copy, read_to_host
 from symshape.runtime.checks import require, require_all
 from symshape.runtime.context import here, untracked
 from symshape.runtime.syncs import is_bookkeeping, read, sync
+from symshape.symbolic import terms
 from symshape.symbolic.terms import eq
 from symshape.tensors import known
 from symshape.tensors.tensor import (
@@ -106,7 +107,8 @@ def show(func: Func, x: Tensor, **options: Argument) -> str:
         sync("printing", on_host=x.is_cpu)
         with untracked(), _as_plain(x):
             return func(x, **options)
-    suffixes = [f"shape={layout_of(x).sizes}"] * is_dynamic(x) + [f"device='{x.device}'"] * (
+    is_symbolic = not here().scope.is_auto(terms.symbols_of(layout_of(x).sizes))
+    suffixes = [f"shape={layout_of(x).sizes}"] * is_symbolic + [f"device='{x.device}'"] * (
         not x.is_cpu
     )
     if x.grad_fn is not None or x.requires_grad:

@@ -5,14 +5,17 @@ from __future__ import annotations
 import functools
 from collections.abc import Sequence
 
-from symshape._compat.core import OpOverload
+import torch
+from torch import Tensor
+
+from symshape._compat.core import Func, OpOverload
 from symshape._compat.names import aten
-from symshape.dispatch.registry import decompose_as_torch_does, rule
+from symshape.dispatch.registry import decompose_as_torch_does, function, rule
 from symshape.layouts.views import wrap_dim
 from symshape.ops._kit.moving import moved, places_of
 from symshape.ops._kit.ranges import keeps_range
 from symshape.runtime.checks import require
-from symshape.runtime.sizes import on_device
+from symshape.runtime.sizes import Size, on_device
 from symshape.symbolic.terms import Dim, maximum, product
 from symshape.tensors.padded import strided
 from symshape.tensors.padded.value import Padded
@@ -60,13 +63,20 @@ def repeat(op: OpOverload, x: Padded, repeats: Sequence[Dim]) -> Padded:
     return x
 
 
-@rule(aten.tril.default, aten.triu.default, symbolic=True)
-def triangle(op: OpOverload, x: Padded, diagonal: Dim = 0) -> Padded:
-    if type(diagonal) is int or x.ndim < 2:
-        return x.like(op(x.data, diagonal))
-    rows, columns = (places_of(size, x.device) for size in x.sizes[-2:])
-    above = columns - rows[:, None] - on_device(diagonal, x.device)
-    return x.like(x.data.masked_fill(above > 0 if op is aten.tril.default else above < 0, 0))
+@rule(aten.tril.default, aten.triu.default)
+def triangle(op: OpOverload, x: Padded, diagonal: int = 0) -> Padded:
+    return x.like(op(x.data, diagonal))
+
+
+@function("tril", "triu", "tril_", "triu_")
+def symbolic_diagonal(func: Func, input: Tensor, diagonal: Size = 0) -> Tensor:
+    """torch's parser would read the diagonal, which a causal mask moves on every step."""
+    if not isinstance(diagonal, torch.SymInt) or input.dim() < 2:
+        return NotImplemented
+    rows, columns = (torch.arange(size, device=input.device) for size in input.shape[-2:])
+    above = columns - rows.unsqueeze(1)
+    outside = above > diagonal if "tril" in func.__name__ else above < diagonal
+    return (input.masked_fill_ if func.__name__[-1] == "_" else input.masked_fill)(outside, 0)
 
 
 keeps_range(aten.flip, aten.roll, aten.repeat)

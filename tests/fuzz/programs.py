@@ -9,6 +9,8 @@ import torch
 class Writer:
     """Grows a program line by line, keeping the lines that eager accepts."""
 
+    spare = 1  # how many times longer than needed a mask's literal is
+
     def __init__(self, rng):
         self.rng = rng
         self.lines = []
@@ -54,6 +56,9 @@ class Writer:
             f"torch.tensor({values}, dtype=torch.float32).view({shape}).to(device, copy=True)"
         )
 
+    def begin(self):
+        select(self)
+
     def number(self, low, high):
         """A constant, or now and then an expression in some tensor's size."""
         name, tensor = self.pick()
@@ -75,7 +80,8 @@ def select(w):
     w.dynamic = True
     dim = w.rng.randrange(x.dim())
     density = w.rng.choice([0, 0.3, 0.6, 0.8, 0.8, 1])
-    flags = [w.rng.random() < density for _ in range(8 * x.shape[dim])][: x.shape[dim]]
+    flags = [w.rng.random() < density for _ in range(8 * x.shape[dim])]
+    flags = flags[: x.shape[dim] * w.spare]
     mask = f"torch.tensor({flags}, device=device)[:{name}.shape[{dim}]]"
     limit = w.rng.randint(-100, 60)
     options = [f"{name}[{':, ' * dim}{mask}]"] * 4
@@ -211,16 +217,16 @@ def view_chain(rng):
     return w, early
 
 
-def whole_program(rng):
+def whole_program(rng, writer=Writer):
     """Selections, views, writes, arithmetic and reductions, and the gradient of it all."""
-    w = Writer(rng)
+    w = writer(rng)
     w.base()
     differentiable = rng.random() < 0.6
     if differentiable:
         w.emit("leaf = t0.requires_grad_()")
         w.names.clear()
         w.define("leaf * 1")
-    select(w)
+    w.begin()
     for _ in range(rng.randint(3, 9)):
         rng.choice([select, view, view, write, compute, compute, compute])(w)
     if differentiable:

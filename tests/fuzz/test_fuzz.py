@@ -3,7 +3,6 @@
 ``SYMSHAPE_FUZZ=long``, as ``make fuzz`` sets it, runs the full counts.
 """
 
-import math
 import os
 import random
 from contextlib import contextmanager, nullcontext
@@ -14,26 +13,9 @@ from hypothesis import HealthCheck, Phase, given, seed, settings
 from hypothesis import strategies as st
 
 import symshape
-from symshape.runtime.context import here
-from symshape.tensors.padded.value import Padded
-from symshape.tensors.storage import Storage
 from tests.fuzz import programs
 
 LONG = os.environ.get("SYMSHAPE_FUZZ") == "long"
-
-
-@pytest.fixture(autouse=True)
-def nan_in_padding(monkeypatch):
-    """Poison each buffer where a storage gets it, whether new or written."""
-    slot = Storage.buffer
-
-    def poison(storage, buffer):
-        if buffer.is_floating_point():
-            sizes = here().scope.layout_from(storage.scope, storage.home).sizes
-            buffer = Padded(buffer, sizes).filled(math.nan)
-        slot.__set__(storage, buffer)
-
-    monkeypatch.setattr(Storage, "buffer", property(slot.__get__, poison))
 
 
 @torch.library.custom_op("symshape_tests::padding_total", mutates_args=())

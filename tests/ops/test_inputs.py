@@ -1,7 +1,9 @@
 """``dynamic``, and natively dynamic XLA tensors."""
 
 import collections
+import dataclasses
 import os
+import types
 
 import pytest
 import torch
@@ -125,3 +127,46 @@ def test_to_native_needs_the_setting():
     else:
         with pytest.raises(symshape.SymShapeError, match="XLA_EXPERIMENTAL"):
             symshape.to_native(rows)
+
+
+def test_a_lower_bound_is_a_fact_and_is_checked():
+    with symshape.track(padding="bound"):
+        x = symshape.dynamic(torch.ones(2, 3), dim=1, min=1, max=8)
+        assert symshape.bounds(x.shape[1]) == (1, 8)
+        assert symshape.prove(x[:, -1:].shape[1] == 1)
+        with pytest.raises(ValueError, match="below min=4"):
+            symshape.dynamic(torch.ones(2, 3), dim=1, min=4, max=8)
+
+
+def test_dataclasses_and_objects_are_copied_with_their_tensors(device):
+    @dataclasses.dataclass(frozen=True, slots=True)
+    class Batch:
+        ids: torch.Tensor
+        extra: object
+        name: object
+
+    holder, name = types.SimpleNamespace(masks=[torch.ones(2, 3)]), types.SimpleNamespace(text="a")
+    holder.itself = holder
+    given = Batch(torch.zeros(2, 3), holder, name)
+    with symshape.track(padding="bound"):
+        batch = symshape.dynamic(given, dim=1, max=8, device=device)
+    assert symshape.layout(batch.ids) == symshape.layout(batch.extra.masks[0])
+    assert symshape.layout(batch.ids).sizes[1].is_Symbol and batch.name is name
+    assert type(given.ids) is type(holder.masks[0]) is torch.Tensor
+
+
+@pytest.mark.xla
+@pytest.mark.parametrize("is_there", [False, True], ids=["from the host", "on the device"])
+def test_no_length_compiles_again_not_even_one_row(is_there):
+    layers = torch.nn.Linear(4, 6), torch.nn.LayerNorm(6), torch.nn.Linear(6, 3)
+    model, compiles = torch.nn.Sequential(*layers).to("xla"), []
+    for n in (5, 8, 3, 1):
+        batch = torch.randn(n, 2, 4), torch.randint(3, (n,))
+        batch = [x.to("xla") for x in batch] if is_there else batch
+        model.zero_grad()
+        with xla_counts() as counts, symshape.track():
+            x, labels = symshape.dynamic(batch, dim=0, max=8, device="xla")
+            scores = model(x.transpose(0, 1).contiguous()).mean(0) * x[:, 0, :1]
+            torch.nn.functional.cross_entropy(scores, labels).backward()
+        compiles.append(counts.compiles)
+    assert compiles[1:] == [0, 0, 0]

@@ -1,0 +1,61 @@
+"""Other people's loops, unmodified."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from torch.utils._pytree import tree_leaves
+
+import symshape
+from tests.cases import libraries, loops
+
+pytestmark = pytest.mark.xla
+
+LOOPS = {name: loop for name, loop in loops.CASES.items() if name not in loops.ON_DEVICE}
+LOOPS |= libraries.CASES
+del LOOPS["trainer"]  # which takes XLA wherever it finds it, so its oracle needs a process
+
+
+@pytest.mark.parametrize("name", LOOPS)
+def test_a_loop_matches_eager_and_settles(name):
+    import torch_xla
+    from torch_xla.debug import metrics
+
+    wanted, found, compiles = [], [], []
+
+    def report(results):
+        torch_xla.sync()
+        compiles.append(metrics.counter_value("UncachedCompile"))
+        metrics.clear_all()
+        found.append([x.detach() for x in tree_leaves(results)])
+
+    LOOPS[name]("cpu", lambda r: wanted.append([x.detach().clone() for x in tree_leaves(r)]))
+    with symshape.track(auto=True) as trace:
+        LOOPS[name]("xla", report)
+    found = [[x.cpu() for x in step] for step in found]
+    torch.testing.assert_close(found, wanted, rtol=1e-3, atol=1e-4)
+    assert len(compiles) == 10 and sum(map(bool, compiles[-6:])) <= 1, compiles
+    assert (name in loops.STATIC) == (not trace.symbols)
+
+
+def test_a_trainer_script_stops_compiling_and_reaches_eagers_loss():
+    script = Path(loops.__file__).with_name("fine_tune.py")
+
+    def outcome(*command, **environment):
+        run = subprocess.run(
+            [sys.executable, *command, script],
+            capture_output=True,
+            text=True,
+            env=os.environ | environment,
+        )
+        assert run.returncode == 0, run.stderr
+        return json.loads(run.stdout.splitlines()[-1])
+
+    eager, tracked = outcome(USE_TORCH_XLA="0"), outcome("-m", "symshape", "run", "--auto")
+    assert (eager["device"], tracked["device"]) == ("cpu", "xla")
+    assert tracked["losses"] == pytest.approx(eager["losses"], abs=1e-3)
+    assert tracked["compiles"][2] == tracked["compiles"][-1]  # by the end of each epoch

@@ -1,0 +1,90 @@
+"""More loops from other people's libraries, in the form of those in `loops.py`."""
+
+import torch
+from torch import nn
+
+from tests.cases.loops import boxes, built, padded_tokens, steps, tiny_text_config, train
+
+CASES = {}
+
+
+def case(loop):
+    CASES[loop.__name__] = loop
+    return loop
+
+
+@case
+def box_losses(device, report):
+    from torchvision.ops import box_iou, generalized_box_iou_loss, sigmoid_focal_loss
+
+    model = built(lambda: nn.Linear(4, 5), device)
+    for n in steps():
+        anchors, truth = boxes(n).to(device), boxes(n // 5 + 2).to(device)
+        overlap, match = box_iou(anchors, truth).max(1)
+        offsets, logits = model(anchors / 64).split([4, 1], 1)
+        loss = sigmoid_focal_loss(logits[:, 0], (overlap > 0.3).float(), reduction="sum")
+        loss = loss + generalized_box_iou_loss(anchors + offsets, truth[match], reduction="sum")
+        report(train(model, loss / len(anchors)))
+
+
+@case
+def accelerated_encoder(device, report):
+    from accelerate.utils import send_to_device
+
+    layer = built(lambda: nn.TransformerEncoderLayer(8, 2, 16, 0.0, batch_first=True), device)
+    for n in steps():
+        batch = {"src": torch.randn(2, n, 8), "src_key_padding_mask": padded_tokens(n)["attention_mask"] == 0}
+        report(train(layer, layer(**send_to_device(batch, device)).sin().mean()))
+
+
+@case
+def regression_metrics(device, report):
+    from torchmetrics import MeanAbsoluteError, MetricCollection, R2Score
+
+    metrics = MetricCollection([MeanAbsoluteError(), R2Score()]).to(device)
+    for n in steps():
+        metrics.update(torch.randn(n).to(device), torch.randn(n).to(device))
+        report([metrics["MeanAbsoluteError"].sum_abs_error.clone(), metrics["R2Score"].total.clone()])
+
+
+@case
+def graph_attention(device, report):
+    from torch_geometric.nn import GATConv
+
+    model = built(lambda: GATConv(4, 3, heads=2), device)
+    for n in steps():
+        x, edges = torch.randn(n, 4).to(device), torch.randint(n, (2, n + 20)).to(device)
+        report(train(model, model(x, edges).square().mean()))
+
+
+@case
+def gpt2_decoded_by_hand(device, report):
+    import transformers as T
+
+    config = T.GPT2Config(vocab_size=100, n_embd=16, n_layer=1, n_head=2, bos_token_id=0, eos_token_id=0, initializer_range=0.2)
+    model = built(lambda: T.GPT2LMHeadModel(config).eval(), device)
+    for n in steps():
+        tokens, cache = [torch.randint(100, (1, n // 2 + 8)).to(device)], None
+        with torch.no_grad():
+            for _ in range(3 + n % 3):
+                output = model(tokens[-1], past_key_values=cache, use_cache=True)
+                cache, best = output.past_key_values, output.logits[0, -1].argmax().item()
+                tokens.append(torch.tensor([[best]], device=device))
+        report(output.logits.log_softmax(-1))
+
+
+def generating(**options):
+    def loop(device, report):
+        import transformers as T
+
+        model = built(lambda: T.LlamaForCausalLM(tiny_text_config(T.LlamaConfig)).eval(), device)
+        for n in steps():
+            prompt = {name: x.to(device) for name, x in padded_tokens(n - 12).items()}
+            report(model.generate(**prompt, max_new_tokens=3 + n % 5, **options))
+
+    return loop
+
+
+CASES["beam_search"] = generating(num_beams=2, do_sample=False)
+# With one candidate, what is drawn does not depend on the device's generator.
+CASES["sampling"] = generating(do_sample=True, top_k=1, top_p=0.9, temperature=0.7, repetition_penalty=1.2)

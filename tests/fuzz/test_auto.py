@@ -1,0 +1,130 @@
+"""Random programs, each run for several steps of changing sizes under ``auto``."""
+
+import contextlib
+import math
+import os
+import random
+import warnings
+
+import pytest
+import torch
+
+import symshape
+from tests.fuzz import programs
+from tests.support import xla_counts
+
+LONG = os.environ.get("SYMSHAPE_FUZZ") == "long"
+STEPS = 4
+
+
+def data(shape, seed):
+    generator = torch.Generator().manual_seed(seed)
+    return torch.randperm(math.prod(shape), generator=generator).view(shape) - 20.0
+
+
+class Writer(programs.Writer):
+    """Its first tensor is ``batch``, and ``k`` is a Python int. Both change from step to step."""
+
+    spare = 4
+
+    def base(self):
+        self.shape = [self.rng.randint(2, 5) for _ in range(self.rng.randint(1, 3))]
+        self.scope |= {"batch": data(self.shape, 0), "k": 3}
+        self.dynamic = True
+        self.define("batch.clone().to(device)")
+
+    def begin(self):
+        if self.rng.random() < 0.3:
+            programs.select(self)
+
+    def number(self, low, high):
+        value, (name, tensor) = self.rng.randint(low, max(low, high)), self.pick()
+        options = [super().number(low, high)] * 3 + [f"k + {value - 3}"]
+        if tensor.dim():
+            options.append(f"len({name}) + {value - len(tensor)}")
+        return self.rng.choice(options)
+
+
+def run(lines, inputs, device):
+    names = {"torch": torch, "device": device, **inputs}
+    exec(compile("\n".join(lines), f"<fuzz {hash(tuple(lines))}>", "exec"), names)
+    return {k: v for k, v in names.items() if k[0] == "t" and torch.is_tensor(v)}
+
+
+def exceptions_met(tensors):
+    """What decides whether the contract leaves a result open."""
+    return [
+        ([min(n, 2) for n in x.shape], x.numel() < 5000 and programs._overlaps_itself(x))
+        for x in tensors.values()
+    ]
+
+
+def other_steps(lines, writer, rng):
+    """Inputs on which eager runs the program, and meets no new exception of the contract."""
+    first = {"batch": data(writer.shape, 0), "k": 3}
+    pattern, found = exceptions_met(run(lines, first, "cpu")), [first]
+    for seed in range(1, 20):
+        shape = [n + rng.choice([0, 0, 1, 2, 4]) for n in writer.shape]
+        inputs = {"batch": data(shape, seed), "k": rng.choice([3, 3, 4, 5])}
+        with (
+            warnings.catch_warnings(),
+            contextlib.suppress(RuntimeError, IndexError, ValueError, UserWarning),
+        ):
+            warnings.simplefilter("error")
+            if shape != writer.shape and exceptions_met(run(lines, inputs, "cpu")) == pattern:
+                found.append(inputs)
+        if len(found) == STEPS:
+            return found
+    return None
+
+
+def program(seed):
+    """The longest start of a random program that eager runs at other sizes too."""
+    rng = random.Random(seed)
+    writer, _ = programs.whole_program(rng, Writer)
+    for length in range(len(writer.lines), 0, -1):
+        if steps := other_steps(writer.lines[:length], writer, rng):
+            return writer.lines[:length], steps
+    raise AssertionError("the first line runs at any size")
+
+
+def check(lines, steps, device, padding):
+    """Returns how many symbols ``auto`` made."""
+    seen = []
+    with symshape.track(auto=True, padding=padding) as trace:
+        for number, inputs in enumerate(steps):
+            named = sum(record.count for record in trace.recompiles)
+            with xla_counts() if device == "xla" else contextlib.nullcontext() as counts:
+                tensors = run(lines, inputs, device)
+                layouts = {k: (list(x.shape), list(x.stride())) for k, x in tensors.items()}
+            if number and counts and counts.compiles:
+                assert sum(r.count for r in trace.recompiles) > named, f"step {number} compiles"
+            (torch.zeros(1, device=device) + 0.5).item()  # on the CPU, a read ends the step
+            seen.append((tensors, layouts))
+    for inputs, (tensors, layouts) in zip(steps, seen):
+        for name, wanted in run(lines, inputs, "cpu").items():
+            got = tensors[name].detach().cpu()
+            torch.testing.assert_close(got, wanted.detach(), rtol=1e-4, atol=1e-3, equal_nan=True)
+            sizes, strides = symshape.materialize(layouts[name])
+            pairs = zip(sizes, strides, wanted.stride())
+            assert 0 in sizes or all(n == 1 or a == b for n, a, b in pairs), (name, strides)
+    return sum(record.count for record in trace.symbols if record.op == "auto")
+
+
+@pytest.mark.parametrize(
+    ("device", "quick", "full"),
+    [("cpu", 60, 2000), pytest.param("xla", 5, 200, marks=pytest.mark.xla)],
+)
+def test_random_programs_match_eager_as_their_sizes_change(device, quick, full):
+    mismatches, symbolic = [], 0
+    count = full if LONG else quick
+    for seed in range(count):
+        lines, steps = program(seed)
+        padding = "auto" if device == "xla" else ("bound", "bound", "bucket", "exact")[seed % 4]
+        try:
+            symbolic += check(lines, steps, device, padding) > 0
+        except Exception as error:  # go on, so that one long run shows them all
+            shapes = [(tuple(step["batch"].shape), step["k"]) for step in steps]
+            mismatches.append("\n".join([f"seed {seed}: {error!r:.400}", str(shapes), *lines]))
+    assert not mismatches, f"{len(mismatches)}:\n" + "\n\n".join(sorted(mismatches, key=len)[:6])
+    assert symbolic > 0.9 * count
