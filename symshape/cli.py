@@ -56,7 +56,7 @@ def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
     )
     run = parser.add_subparsers(required=True, metavar="COMMAND").add_parser(
         "run",
-        help="run a script under tracking, and report its syncs, symbols and padding",
+        help="run a script under tracking, and report its compiles, syncs and padding",
         description="Run an unmodified script under tracking. The report goes to standard error.",
         usage="%(prog)s [options] script.py [ARGS ...]",
         allow_abbrev=False,

@@ -58,11 +58,19 @@ def times(count: int) -> str:
     return f" ({count} times)" if count > 1 else ""
 
 
+def counted(noun: str, count: int) -> str:
+    return f"{count or 'no'} {noun}{'s' * (count != 1)}"
+
+
+def _located(site: Site) -> dict[str, Any]:
+    return {"site": str(site), "file": site.file, "line": site.line, "source": site.text}
+
+
 def _plain(value: Any) -> Any:
     if dataclasses.is_dataclass(value):
         fields = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
         if site := fields.get("site"):
-            fields |= {"site": str(site), "file": site.file, "line": site.line, "source": site.text}
+            fields |= _located(site) | {"caller": site.caller and _located(site.caller)}
         return {name: _plain(field) for name, field in fields.items()}
     if isinstance(value, tuple | list):
         return list(map(_plain, value))

@@ -10,7 +10,7 @@ from symshape.runtime.source import Site
 
 
 class Item(NamedTuple):
-    """Something to say about a line of source, which is quoted with it."""
+    """Something to say about a line of source, which is quoted with it. A note may have lines."""
 
     site: Site
     headline: str
@@ -19,14 +19,19 @@ class Item(NamedTuple):
 
 @dataclass(frozen=True)
 class Section:
-    """Items, or a table whose rows map headings to cells."""
+    """A table whose rows map headings to cells, sentences and items, in that order.
+
+    The ``rest`` are of less interest: text only counts them, and HTML folds them away.
+    """
 
     title: str
     items: Sequence[Item] = ()
     rows: Sequence[dict[str, str]] = ()
+    sentences: Sequence[str] = ()
+    rest: Sequence[Item] = ()
 
     def __bool__(self) -> bool:
-        return bool(self.items or self.rows)
+        return bool(self.items or self.rows or self.sentences or self.rest)
 
 
 class Page(NamedTuple):

@@ -12,6 +12,7 @@ from rich.table import Table
 from rich.text import Text
 
 from symshape.report.page import Item, Page, Section
+from symshape.runtime.source import Site
 
 # Nothing is wrapped, so a `file:line` stays whole for editors and for grep.
 _WIDTH = 1 << 20
@@ -33,19 +34,30 @@ def render(page: Page) -> str:
 def _blocks(page: Page) -> Iterator[RenderableType]:
     """The user's strings are wrapped in ``Text``, or rich would take ``x[i]`` for markup."""
     yield Text(page.title, "bold")
+    quoted: set[Site] = set()
     for section in filter(None, page.sections):
         yield Text(f"\n{section.title}", "bold")
-        for item in section.items:
-            yield from _lines(item)
         if section.rows:
             yield Padding.indent(_table(section), 2)
+        for sentence in section.sentences:
+            yield Text(f"  {sentence}")
+        for item in section.items:
+            yield from _lines(item, quoted)
+        if section.rest:
+            yield Text(f"  and {len(section.rest)} more, in the HTML and the JSON", "dim")
 
 
-def _lines(item: Item) -> Iterator[Text]:
+def _lines(item: Item, quoted: set[Site]) -> Iterator[Text]:
+    """One call of a library leads to many of its lines, so that call is quoted only once."""
     yield Text.assemble("  ", (str(item.site), "cyan"), "  ", item.headline)
-    for line, style in ((item.site.text, "dim"), (item.note, "")):
-        if line:
-            yield Text(f"      {line}", style)
+    if item.site.text:
+        yield Text(f"      {item.site.text}", "dim")
+    if caller := item.site.caller:
+        source = "" if caller in quoted else f"  {caller.text}"
+        yield Text.assemble("      called from ", (str(caller), "cyan"), (source, "dim"))
+        quoted.add(caller)
+    for line in item.note.splitlines():
+        yield Text(f"      {line}")
 
 
 def _table(section: Section) -> Table:

@@ -1,11 +1,12 @@
-"""The report on a trace: why a program syncs, and what its padding costs."""
+"""The report on a trace: why a program compiles and syncs, and what its padding costs."""
 
 from __future__ import annotations
 
+import collections
 import functools
 import heapq
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 from rich.filesize import decimal
@@ -13,16 +14,36 @@ from rich.filesize import decimal
 from symshape._compat import backend
 from symshape._compat.backend import backend_of
 from symshape.layouts.layout import Layout
-from symshape.report.data import Report, Symbol, times
+from symshape.report.compiles import History
+from symshape.report.data import Report, Symbol, counted, times
 from symshape.report.page import Item, Page, Section
+from symshape.runtime import remedies
 from symshape.runtime.context import active, untracked
-from symshape.runtime.records import CheckRecord, Event, RecompileRecord, Step, SyncRecord, Variable
+from symshape.runtime.records import (
+    CheckRecord,
+    Event,
+    RecompileRecord,
+    Step,
+    SyncRecord,
+    Variable,
+    within,
+)
 from symshape.runtime.source import Site
-from symshape.runtime.trace import Trace, compiles_by_step, has_ended, latest_step, latest_variables
+from symshape.runtime.trace import (
+    Totals,
+    Trace,
+    compiles_by_step,
+    has_ended,
+    latest_step,
+    latest_variables,
+    totals,
+)
 from symshape.symbolic.evaluate import evaluate
 from symshape.symbolic.terms import symbols_of
 
 _MOST_BUFFERS = 5
+_MOST_ITEMS = 8  # symbols or checks
+_MOST_WARM_UPS = 3
 
 Reader = Callable[[Variable], int | None]
 
@@ -58,39 +79,119 @@ class TraceReport(Report):
     buffers: Sequence[Buffer]
     recompiles: Sequence[RecompileRecord]
     compiles: Sequence[int]  # in each of the latest steps, if steps were watched
+    totals: Totals
+    legend: Sequence[Symbol]  # each symbol in the sizes of `buffers`
 
     def page(self) -> Page:
-        totals = (
-            _counted("symbol", self.symbols),
-            _counted("sync", self.syncs),
-            _counted("deferred check", self.checks),
-        )
-        synced = {sync.site for sync in self.syncs}
+        history = History(self.compiles, self.totals)
+        headlines = history.headlines() + [
+            counted(noun, sum(record.count for record in records))
+            for noun, records in (
+                ("symbol", self.symbols),
+                ("sync", self.syncs),
+                ("deferred check", self.checks),
+            )
+        ]
+        symbols, undefined = self._symbols()
         sections = (
-            Section(
-                "Recompiles",
-                [
-                    Item(r.site, r.cause + times(r.count), r.remedy)
-                    for r in self.recompiles
-                    if r.site not in synced
-                ],
-            ),
-            sync_section(self.syncs),
-            Section("Symbols", [symbol.item() for symbol in self.symbols]),
-            Section("Deferred checks", list(map(_check_item, self.checks))),
-            Section("Largest buffers", rows=[buffer.row() for buffer in self.buffers]),
+            history.section(self.recompiles),
+            *self._causes(history),
+            symbols,
+            _shortened("Deferred checks", list(map(_check_item, self.checks)), _MOST_ITEMS),
+            Section("Largest buffers", rows=_rows(self.buffers), sentences=_defined(undefined)),
         )
-        return Page(f"symshape: {', '.join(totals)}", sections)
+        return Page(f"symshape: {', '.join(headlines)}", sections)
+
+    def _causes(self, history: History) -> Iterator[Section]:
+        """What still compiles, what syncs, and what compiled once. A line that syncs is in one."""
+        records = sorted(self.recompiles, key=lambda record: -record.count)
+        lasting = [record for record in records if not history.is_warm_up(record)]
+        leading = {record.site for record in lasting if history.has_steps}
+        synced = {sync.site for sync in self.syncs}
+
+        def items(chosen: Iterable[RecompileRecord], is_warm_up: bool) -> list[Item]:
+            return [_recompile_item(r, is_warm_up) for r in chosen if r.site not in synced]
+
+        def syncs(is_leading: bool) -> list[Item]:
+            chosen = [sync for sync in self.syncs if (sync.site in leading) == is_leading]
+            return _sync_items(chosen, records)
+
+        yield Section("Recompiles", _without_repeats(syncs(True) + items(lasting, False)))
+        yield Section("Syncs", _without_repeats(syncs(False)))
+        # The user's own lines first: the rest mostly follows from what they pass in.
+        passing = sorted(filter(history.is_warm_up, records), key=lambda r: bool(r.site.caller))
+        yield _shortened("Warm-up and one-off compiles", items(passing, True), _MOST_WARM_UPS)
+
+    def _symbols(self) -> tuple[Section, list[Symbol]]:
+        """The section on symbols, and those of the table that it does not define.
+
+        It has the latest from each line, and another step may have given their names to others.
+        """
+        needed = {name for sync in self.syncs for name in sync.needs.replace(",", "").split()}
+        ranked = sorted(self.symbols, key=lambda symbol: symbol.name not in needed)
+        shown = ranked[:_MOST_ITEMS] if len(ranked) > _MOST_ITEMS else self.symbols
+        undefined = [
+            used
+            for used in self.legend
+            if {symbol.site for symbol in shown if symbol.name == used.name} != {used.site}
+        ]
+        rest = [symbol.item() for symbol in ranked[_MOST_ITEMS:]]
+        return Section("Symbols", [symbol.item() for symbol in shown], rest=rest), undefined
 
 
-def _counted(noun: str, records: Sequence[Symbol | SyncRecord | CheckRecord]) -> str:
-    count = sum(record.count for record in records)
-    return f"{count or 'no'} {noun}{'s' * (count != 1)}"
+def _defined(symbols: Sequence[Symbol]) -> list[str]:
+    """One sentence for all that one line made alike, as a model's layers do."""
+    alike = collections.defaultdict(list)
+    for symbol in symbols:
+        alike[symbol.meaning, symbol.site, symbol.bounds].append(symbol.name)
+    return [
+        f"{', '.join(names)}: {meaning}, at {site} ({within(names[0], bounds)})"
+        for (meaning, site, bounds), names in alike.items()
+    ]
+
+
+def _shortened(title: str, items: Sequence[Item], most: int) -> Section:
+    return Section(title, items[:most], rest=items[most:])
+
+
+def _without_repeats(items: Sequence[Item]) -> list[Item]:
+    notes = [None, *(item.note for item in items)]
+    return [
+        item._replace(note="As above.") if item.note == above else item
+        for item, above in zip(items, notes)
+    ]
+
+
+def _rows(buffers: Sequence[Buffer]) -> list[dict[str, str]]:
+    if not any(buffer.site.caller for buffer in buffers):
+        return [buffer.row() for buffer in buffers]
+    return [buffer.row() | {"called from": str(buffer.site.caller or "")} for buffer in buffers]
+
+
+def _recompile_item(record: RecompileRecord, is_warm_up: bool) -> Item:
+    has_settled = is_warm_up and record.remedy == remedies.SETTLES
+    return Item(
+        record.site, record.cause + times(record.count), "" if has_settled else record.remedy
+    )
 
 
 def sync_section(syncs: Sequence[SyncRecord]) -> Section:
-    items = [Item(s.site, f"{s.cause} needs {s.needs}{times(s.count)}", s.remedy) for s in syncs]
-    return Section("Syncs", items)
+    return Section("Syncs", _sync_items(syncs, ()))
+
+
+def _sync_items(syncs: Sequence[SyncRecord], recompiles: Sequence[RecompileRecord]) -> list[Item]:
+    """Each line's last sync also tells of that line's recompiles."""
+    last = {sync.site: sync for sync in syncs}
+    items = []
+    for sync in syncs:
+        notes = [sync.remedy] + [
+            f"It also changes the graph: {r.cause}. {r.remedy.removeprefix(sync.remedy).strip()}"
+            for r in recompiles
+            if last.get(r.site) is sync
+        ]
+        headline = f"{sync.cause} needs {sync.needs}{times(sync.count)}"
+        items.append(Item(sync.site, headline, "\n".join(map(str.strip, notes))))
+    return items
 
 
 def _check_item(check: CheckRecord) -> Item:
@@ -103,13 +204,18 @@ def of_trace(trace: Trace) -> TraceReport:
     symbols = [
         Symbol.of(name, made, count, read(made)) for name, made, count in latest_variables(trace)
     ]
+    step = latest_step(trace)
+    largest = _largest(step)
+    used = symbols_of(size for layout in largest for size in layout.sizes)
     return TraceReport(
         trace.syncs,
         symbols,
         trace.checks,
-        _largest(latest_step(trace), read),
+        [_buffer(layout, step, read) for layout in largest],
         trace.recompiles,
         compiles_by_step(trace),
+        totals(trace),
+        [Symbol.of(n, made, value=read(made)) for n, made in step.variables.items() if n in used],
     )
 
 
@@ -124,20 +230,22 @@ def _value(variable: Variable, ended: bool) -> int | None:
         return backend.download(variable.value).item()  # type: ignore[return-value]
 
 
-def _largest(step: Step, read: Reader) -> list[Buffer]:
-    made = [(layout, event) for layout, event in step.events.items() if event.buffer is not None]
-    return [
-        Buffer(
-            event.op,
-            event.site,
-            tuple(map(str, layout.sizes)),
-            event.buffer or (),
-            str(event.dtype).removeprefix("torch."),
-            _bytes(event),
-            _fill(layout, event, step, read),
-        )
-        for layout, event in heapq.nlargest(_MOST_BUFFERS, made, key=lambda pair: _bytes(pair[1]))
-    ]
+def _largest(step: Step) -> list[Layout]:
+    made = [layout for layout, event in step.events.items() if event.buffer is not None]
+    return heapq.nlargest(_MOST_BUFFERS, made, key=lambda layout: _bytes(step.events[layout]))
+
+
+def _buffer(layout: Layout, step: Step, read: Reader) -> Buffer:
+    event = step.events[layout]
+    return Buffer(
+        event.op,
+        event.site,
+        tuple(map(str, layout.sizes)),
+        event.buffer or (),
+        str(event.dtype).removeprefix("torch."),
+        _bytes(event),
+        _fill(layout, event, step, read),
+    )
 
 
 def _bytes(event: Event) -> int:

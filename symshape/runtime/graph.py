@@ -2,7 +2,8 @@
 
 Nodes are the ``Op``s and ``Use``s below, and sympy expressions, of which symbols are the leaves.
 Each has a ``kind`` (``op``, ``symbol``, ``expression``, ``size``, ``stride`` or ``offset``) and a
-``label``; ops and symbols also have the ``file`` and ``line`` that made them.
+``label``; ops and symbols also have the ``file`` and ``line`` that made them, and
+the user's own line as ``caller`` if that one is a library's.
 """
 
 from __future__ import annotations
@@ -55,8 +56,9 @@ def build(step: Step) -> nx.DiGraph:
     return graph
 
 
-def _at(site: Site) -> dict[str, str | int]:
-    return {"file": site.file, "line": site.line, "site": str(site)}
+def _at(site: Site) -> dict[str, object]:
+    caller = {"caller": str(site.caller)} if site.caller else {}
+    return {"file": site.file, "line": site.line, "site": str(site), **caller}
 
 
 def _add_op(graph: nx.DiGraph, op: Op) -> Op:

@@ -54,8 +54,8 @@ _NO_RULE = (
 # For a library's line, which the user cannot respell.
 _OPTION = "Look for an option of the library's that skips this, or call it less often."
 _FROM_HOST = (
-    "The library needs a size that only the device knows. Select on the host, before the move, "
-    "and track with auto=True."
+    "If the size is that of an input, select on the host before the move, and use auto=True. "
+    "Otherwise look for another implementation among the library's options."
 )
 _FROM_OUTSIDE = {
     "bool()": f"{_FROM_HOST} {_ASSUME}",

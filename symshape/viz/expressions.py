@@ -8,9 +8,7 @@ label names the symbol anyway. Trees fill pages, which stand side by side.
 from __future__ import annotations
 
 import math
-import os
 from collections.abc import Iterator
-from dataclasses import dataclass, field
 from typing import Any
 
 import networkx as nx
@@ -19,86 +17,55 @@ from matplotlib.patches import PathPatch, Rectangle
 from matplotlib.path import Path
 
 from symshape.runtime.graph import Use
-from symshape.runtime.records import within
 from symshape.runtime.trace import Trace
-from symshape.viz.canvas import BLUE, CHARACTER, GREEN, GREY, LINE, ORANGE, Canvas
+from symshape.viz.boxes import INSET, SCREEN_ROWS, Box, folded
+from symshape.viz.canvas import BLUE, GREEN, GREY, LINE, ORANGE, Canvas
 
-_ROW, _HEIGHT, _GAP, _INSET = 0.44, 0.35, 0.35, 0.06
-_LONGEST_LABEL = 64
+_ROW, _HEIGHT, _GAP = 0.44, 0.35, 0.35
+_SCREEN = 17.0  # inches across
 _ROWS_ON_ONE_PAGE = 32
 _COLOURS = {"op": GREY, "symbol": ORANGE, "expression": GREEN, "layout": BLUE}
 
 
-@dataclass(eq=False)
-class Box:
-    kind: str
-    lines: list[str]
-    children: list[Box] = field(default_factory=list)
-    x: float = 0
-    y: float = 0
+def draw_graph(trace: Trace, *, fold: bool = True) -> Figure:
+    """The ops that made symbols, the expressions over them, and the layouts that use those.
 
-    @property
-    def width(self) -> float:
-        return max(map(len, self.lines)) * CHARACTER + 2 * _INSET
-
-    @property
-    def rows(self) -> int:
-        return sum(child.rows for child in self.children) or 1
-
-    def tree(self) -> Iterator[Box]:
-        yield self
-        for child in self.children:
-            yield from child.tree()
-
-
-def draw_graph(trace: Trace) -> Figure:
-    """The ops that made symbols, the expressions over them, and the layouts that use those."""
+    A graph that would not fit on a screen is summed up, unless ``fold`` is false.
+    """
     if not isinstance(trace, Trace):
         raise TypeError(f"draw_graph() takes a Trace, not {type(trace).__name__}")
-    graph = _with_layouts_folded(trace.graph)
-    boxes = {node: _box(data) for node, data in graph.nodes(data=True)}
-    roots = _plant(graph, boxes)
-    if not roots:
-        roots = [boxes.setdefault(None, Box("op", ["no size depended on data"]))]
+    graph = _with_layouts_merged(trace.graph)
+    boxes = {node: Box.of(data) for node, data in graph.nodes(data=True)}
+    roots = _plant(graph, boxes) or [Box("op", ["no size depended on data"])]
+    edges = [(boxes[source], boxes[target]) for source, target in graph.edges]
+    if fold and (sum(root.rows for root in roots) > SCREEN_ROWS or _place(roots, 0, 0) > _SCREEN):
+        roots = folded(roots)
+        edges = [(box, child) for root in roots for box in root.tree() for child in box.children]
     left = 0.0
     for page in _pages(roots):
         left = _place(page, left, 0) + 2 * _GAP
-    canvas = Canvas(left - 2 * _GAP, max(box.y for box in boxes.values()) + _HEIGHT / 2)
     tree_of = {box: root for root in roots for box in root.tree()}
-    for source, target in (map(boxes.__getitem__, edge) for edge in graph.edges):
+    canvas = Canvas(left - 2 * _GAP, max(box.y for box in tree_of) + _HEIGHT / 2)
+    for source, target in edges:
         if tree_of[source] is tree_of[target] or target.kind == "op":
             _draw_edge(canvas, source, target)
-    for box in boxes.values():
+    for box in tree_of:
         _draw_box(canvas, box)
     return canvas
 
 
-def _with_layouts_folded(graph: nx.DiGraph) -> nx.DiGraph:
+def _with_layouts_merged(graph: nx.DiGraph) -> nx.DiGraph:
     """Each size, stride and offset merged into the op that gave it."""
     for use in [node for node in graph if isinstance(node, Use)]:
         entry = graph.nodes[use]
         (op,) = set(graph.predecessors(use)) - {entry["expr"]}
         graph.nodes[op]["kind"] = "layout"
         graph.nodes[op].setdefault("entries", []).append(entry["label"])
+        if use.kind == "size":
+            graph.nodes[op].setdefault("sizes", []).append(entry["label"].partition(" = ")[2])
         graph.add_edge(entry["expr"], op)
         graph.remove_node(use)
     return graph
-
-
-def _box(data: dict[str, Any]) -> Box:
-    kind, label = data["kind"], data["label"]
-    if kind == "symbol":
-        lines = [label, within(label, data["bounds"])]
-    elif kind == "expression":
-        lines = [_shortened(label)]
-    else:
-        detail = ", ".join(data["entries"]) if kind == "layout" else data["source"]
-        lines = [f"{label}  {os.path.basename(data['file'])}:{data['line']}", _shortened(detail)]
-    return Box(kind, lines)
-
-
-def _shortened(text: str) -> str:
-    return text if len(text) <= _LONGEST_LABEL else f"{text[: _LONGEST_LABEL - 1]}…"
 
 
 def _plant(graph: nx.DiGraph, boxes: dict[Any, Box]) -> list[Box]:
@@ -153,4 +120,4 @@ def _draw_box(canvas: Canvas, box: Box) -> None:
     canvas.area.add_artist(
         Rectangle(corner, box.width, _HEIGHT, facecolor=colour, edgecolor=LINE, lw=0.5, zorder=2)
     )
-    canvas.write(box.x + _INSET, box.y, "\n".join(box.lines))
+    canvas.write(box.x + INSET, box.y, "\n".join(box.lines))

@@ -1,0 +1,85 @@
+"""Compiles step by step, and telling what still causes them from what did so during warm-up."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from symshape.report.data import counted
+from symshape.report.page import Section
+from symshape.runtime import remedies
+from symshape.runtime.records import RecompileRecord
+from symshape.runtime.trace import Totals
+
+_LONGEST_RUN = 10  # of equal counts that are spelled out
+_MOST_WORDS = 48
+
+
+class History(NamedTuple):
+    """``compiles`` has the counts of the latest steps."""
+
+    compiles: Sequence[int]
+    totals: Totals
+
+    @property
+    def has_steps(self) -> bool:
+        return self.totals.steps > 1
+
+    @property
+    def recent(self) -> Sequence[int]:
+        """The later half of the run, by which warm-up should be over."""
+        return self.compiles[len(self.compiles) // 2 :]
+
+    def is_warm_up(self, record: RecompileRecord) -> bool:
+        """Whether it has stopped compiling. Once, as for a last batch, is not going on."""
+        if not self.has_steps:
+            return record.remedy == remedies.SETTLES
+        start = self.totals.steps - len(self.recent)
+        return sum(step > start for step in record.steps) < min(2, len(self.recent))
+
+    @property
+    def is_worth_telling(self) -> bool:
+        return self.has_steps or self.totals.compiles > 1
+
+    def headlines(self) -> list[str]:
+        steps, compiles = self.totals.steps, self.totals.compiles
+        told = f"{counted('compile', compiles)} in {counted('step', steps)}"
+        return [told] * self.is_worth_telling
+
+    def section(self, records: Sequence[RecompileRecord]) -> Section:
+        if not self.is_worth_telling:
+            return Section("")
+        title = "Compiles per step" + ", as predicted for XLA" * self.totals.is_predicted
+        return Section(
+            title, sentences=[self._counts(), self._verdict(), *self._about_auto(records)]
+        )
+
+    def _counts(self) -> str:
+        words = []
+        for count, run in itertools.groupby(self.compiles):
+            length = len(list(run))
+            words += [f"{count} (x{length})"] if length > _LONGEST_RUN else [str(count)] * length
+        if len(words) > _MOST_WORDS:
+            words[_MOST_WORDS // 2 : -_MOST_WORDS // 2] = ["..."]
+        return " ".join(["..."] * (self.totals.steps > len(self.compiles)) + words)
+
+    def _verdict(self) -> str:
+        if not self.has_steps:
+            return "All in one step. A step ends at torch_xla.sync(), or else at an optimizer's."
+        if busy := sum(map(bool, self.recent)):
+            return f"{busy} of the last {counted('step', len(self.recent))} compiled."
+        quiet = len(list(itertools.takewhile(lambda count: not count, reversed(self.compiles))))
+        return f"Settled: nothing compiled in the last {counted('step', quiet)}."
+
+    def _about_auto(self, records: Sequence[RecompileRecord]) -> Iterator[str]:
+        """A size's first change compiles under ``auto`` too, so it helps from the second on."""
+        sites = {
+            record.site
+            for record in records
+            if remedies.is_auto(record.remedy)
+            and (len(record.steps) if self.has_steps else record.count) > 1
+        }
+        if sites:
+            lines = counted("line", len(sites))
+            yield f"--auto would help: it makes symbols of what varies at {lines}."
