@@ -20,6 +20,8 @@ $(VENV)/.installed: pyproject.toml
 	touch $@
 
 demo: $(VENV)/.installed
+	$(BIN)/python examples/train.py
+	$(BIN)/symshape run --auto examples/train.py
 	$(BIN)/python examples/masked_lm.py
 
 lint: $(VENV)/.installed

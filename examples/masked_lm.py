@@ -20,7 +20,7 @@ if HAS_XLA:
     from torch_xla.debug import metrics
 
 DEVICE = "xla" if HAS_XLA else "cpu"
-STEPS, WORDS, WIDTH = 15, 200, 32
+STEPS, WORDS, WIDTH = 8, 200, 32
 
 
 def loss_of(head, hidden, labels):

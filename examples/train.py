@@ -1,4 +1,4 @@
-"""Train a small text classifier on batches that are as long as their longest text."""
+"""Train a small attention model on batches of sequences, each batch of another length."""
 
 import importlib.util
 import os
@@ -16,35 +16,33 @@ if HAS_XLA:
     from torch_xla.debug import metrics
 
 DEVICE = "xla" if HAS_XLA else "cpu"
-STEPS, WORDS, WIDTH = 12, 50, 16
+STEPS, FEATURES, WIDTH = 10, 8, 16
 
 
 class Classifier(nn.Module):
     def __init__(self):
         super().__init__()
-        self.words, self.places = nn.Embedding(WORDS, WIDTH), nn.Embedding(32, WIDTH)
-        self.qkv, self.head = nn.Linear(WIDTH, 3 * WIDTH), nn.Linear(WIDTH, 2)
+        self.qkv, self.head = nn.Linear(FEATURES, 3 * WIDTH), nn.Linear(WIDTH, 2)
 
-    def forward(self, ids):
-        x = self.words(ids) + self.places(torch.arange(ids.shape[1], device=ids.device))
-        x = x + F.scaled_dot_product_attention(*self.qkv(x).chunk(3, -1))
-        return self.head(x.mean(1))
+    def forward(self, frames):
+        places = torch.arange(frames.shape[1], device=frames.device)
+        q, k, v = self.qkv(frames + places[:, None] / 32).chunk(3, -1)
+        return self.head(F.scaled_dot_product_attention(q, k, v).mean(1))
 
 
 def batches():
-    """A text's label says which half of the vocabulary its words are from."""
     for length in (17 + torch.randperm(16)[:STEPS]).tolist():
         labels = torch.randint(2, (8,))
-        yield torch.randint(WORDS // 2, (8, length)) + labels[:, None] * (WORDS // 2), labels
+        yield torch.randn(8, length, FEATURES) + labels[:, None, None] - 0.5, labels
 
 
 torch.manual_seed(0)
 model = Classifier().to(DEVICE)
 optimizer, times, compiles = torch.optim.SGD(model.parameters(), lr=0.3), [], []
-for ids, labels in batches():
+for frames, labels in batches():
     start = time.perf_counter()
     optimizer.zero_grad()
-    loss = F.cross_entropy(model(ids.to(DEVICE)), labels.to(DEVICE))
+    loss = F.cross_entropy(model(frames.to(DEVICE)), labels.to(DEVICE))
     loss.backward()
     optimizer.step()
     if HAS_XLA:

@@ -105,7 +105,7 @@ def _names(trees: list[Box]) -> list[str]:
 def _by_sizes(trees: list[Box]) -> list[list[Box]]:
     """Layouts by their symbolic sizes, whichever of the trees' symbols they have, most first."""
     own = re.compile(rf"\b({'|'.join(_names(trees))})\b")
-    groups = _grouped(_layouts(trees), lambda box: own.sub("", _sizes(box)))
+    groups = _grouped(_layouts(trees), lambda box: own.sub("?", _sizes(box)))
     return sorted(groups, key=len, reverse=True)
 
 
@@ -136,10 +136,11 @@ def _summary(layouts: list[Box], is_mixed: bool = False) -> Box:
     first = layouts[0]
     if len(layouts) == 1:
         return Box("layout", first.lines)
-    sizes = dict.fromkeys(_sizes(box) or "static" for box in (layouts if is_mixed else [first]))
+    sizes = dict.fromkeys(filter(None, map(_sizes, layouts if is_mixed else [first])))
+    told = f"sized {'; '.join(sizes)}" if sizes else "with a symbolic stride or offset"
     ops = dict.fromkeys(box.data["label"] for box in layouts)
     lines = [
-        f"{len(layouts)} layouts, sized {'; '.join(sizes)}",
+        f"{len(layouts)} layouts, {told}",
         f"from {_where(first.data)} on: {', '.join(ops)}",
     ]
     return Box("layout", lines)
