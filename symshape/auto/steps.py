@@ -35,6 +35,9 @@ _WARM_UP = 2  # changes at a place, after which a symbol has reached it if one c
 _MOST_GRAPHS = 1024
 _MOST_PROGRAMS = 256
 
+# They add nothing to a graph, so reading a result after the last step predicts no compile.
+_READS = {"item", "tolist", "cpu", "__bool__", "__int__", "__float__", "__format__", "__repr__"}
+
 # XLA passes their numbers as data, so only 0, 1 and -1 are compiled in.
 _ARITHMETIC = re.compile(
     r"_*[ri]?(add|sub|mul|(true_?|floor_?)?div(ide)?|mod|remainder|pow|[gl][te]|eq|ne"
@@ -103,7 +106,7 @@ class Steps:
         self._changed = WeakIdKeyDictionary()  # results of calls that differ from the last step's
         self._graph = self._last = 0  # hashes: of the calls so far, and of the latest place
         self._is_warm = self._strayed = False  # some place was seen before; the latest one was not
-        self._compiles = self._calls = 0  # of this step
+        self._compiles = self._graphs = 0  # of this step
         self._counts, self._launched = self._counted(), (0, 0)  # XLA's, and those of this graph
 
     @staticmethod
@@ -119,6 +122,8 @@ class Steps:
 
     def note(self, visit: Visit, name: str, given: Argument, result: Result) -> None:
         """Compare a call on the device with the last at its place."""
+        if name in _READS:
+            return
         place, values = visit.place, leaves(given)
         is_arithmetic = _is_arithmetic(name)
         signature = tuple(_seen(value, is_arithmetic) for value in (*values, *tensors_in(result)))
@@ -133,7 +138,7 @@ class Steps:
             self._changed.update(dict.fromkeys(tensors_in(result)))
         self._is_warm |= before is not None
         self._strayed, place.after, self._last = strays, self._last, visit.key
-        self._graph, self._calls = hash((self._graph, visit.key, signature)), self._calls + 1
+        self._graph = hash((self._graph, visit.key, signature))
 
     def _blame(self, name: str, before: Args, now: Args, changes: int) -> None:
         pairs = itertools.zip_longest(before, now, fillvalue="nothing")
@@ -167,12 +172,13 @@ class Steps:
         if len(graphs) > _MOST_GRAPHS:
             graphs.popitem(last=False)
         self._suspects.clear()
+        self._graphs += self._graph != 0
         self._graph, self._last, self._compiles = 0, 0, self._compiles + compiled
 
     def end_step(self) -> None:
-        if self._calls or self._compiles:
+        if self._graphs or self._compiles:
             here().recorder.step_compiled(self._compiles, not here().has_accelerator)
-        self._compiles = self._calls = self._last = 0
+        self._compiles = self._graphs = self._last = 0
         self._changed.clear()
 
 
