@@ -162,3 +162,30 @@ def test_bad_option_stops_the_script_from_running(run, options, capsys):
 @pytest.mark.parametrize("padding", PADDINGS)
 def test_every_padding_is_offered(run, padding):
     assert run(SYNCS, "--padding", padding)[:2] == (0, "before\nafter 3\n")
+
+
+TRAINS = """\
+import torch
+weight = torch.ones(2, requires_grad=True)
+optimizer = torch.optim.SGD([weight], lr=0.1)
+for n in {sizes}:
+    (torch.arange(n, device="cpu")[:, None] * weight).sin().mean().backward()
+    optimizer.step()
+print(weight.tolist())
+"""
+
+
+def test_report_says_when_auto_would_help_and_it_does(run):
+    source = TRAINS.format(sizes=range(17, 25))
+    _, plain, told = run(source, name="plain.py")
+    assert told.startswith("symshape: 8 compiles in 8 steps")
+    assert "--auto would help" in told and "plain.py:5  arange has 24" in told
+    _, out, told = run(source, "--auto", "--json", "r.json", name="auto.py")
+    assert json.loads(out) == pytest.approx(json.loads(plain))
+    assert "Settled" in told and "--auto" not in told
+    assert not any(json.loads(Path("r.json").read_text())["compiles"][3:])
+
+
+def test_auto_is_not_offered_where_nothing_varies(run):
+    told = run(TRAINS.format(sizes=[17] * 6), name="static.py")[2]
+    assert "Settled" in told and "--auto" not in told

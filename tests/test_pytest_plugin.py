@@ -154,3 +154,12 @@ def test_the_report_follows_pytest_fail_and_unittest_failures(run):
     """)
     result.assert_outcomes(failed=2)
     assert result.stdout.str().count("len() needs the value of u0") == 2
+
+
+def test_marker_takes_auto(run):
+    run("""
+        @pytest.mark.symshape(auto=True)
+        def test_varies(symshape_trace):
+            assert [x[:n].sum().item() for n in (2, 3, 4, 5)] == [1, 3, 6, 10]
+            assert [symbol.op for symbol in symshape_trace.symbols] == ["auto"]
+    """).assert_outcomes(passed=1)

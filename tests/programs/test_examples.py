@@ -15,10 +15,26 @@ PAGES = [
 ]
 
 
-def output_of(script, folder):
-    run = subprocess.run([sys.executable, script], cwd=folder, capture_output=True, text=True)
+def output_of(script, folder, *command):
+    words = [sys.executable, *command, script]
+    run = subprocess.run(words, cwd=folder, capture_output=True, text=True)
     assert run.returncode == 0, run.stdout + run.stderr
     return run.stdout
+
+
+@pytest.mark.xla
+def test_the_demos_unmodified_script_stops_compiling_under_auto(tmp_path):
+    script = ROOT / "examples/train.py"
+    assert "symshape" not in script.read_text()
+    stock, auto = (
+        re.search(r"(\d+) compiles in (\d+) steps.* final loss ([\d.]+)", output).groups()
+        for output in (
+            output_of(script, tmp_path),
+            output_of(script, tmp_path, "-m", "symshape", "run", "--auto"),
+        )
+    )
+    assert (stock[:2], auto[:2]) == (("10", "10"), ("2", "10"))  # as the README says
+    assert float(auto[2]) == pytest.approx(float(stock[2]), abs=1e-3)
 
 
 @pytest.mark.xla

@@ -86,19 +86,43 @@ def test_bad_arguments_are_refused():
         draw_graph(kept)
 
 
-def test_no_label_covers_another_or_leaves_the_picture_at_200_nodes():
+def assert_legible(figure):
+    renderer = FigureCanvasAgg(figure).get_renderer()
+    labels = [text.get_window_extent(renderer) for text in figure.axes[0].texts]
+    assert not any(a.overlaps(b) for a, b in itertools.combinations(labels, 2))
+    assert all(figure.bbox.contains(*corner) for label in labels for corner in label.corners())
+
+
+@pytest.mark.parametrize("fold", [True, False])
+def test_no_label_covers_another_or_leaves_the_picture_at_200_nodes(fold):
     x = torch.randn(32, 4)
     with track(padding="bound") as trace:
         kept = [x[x[:, 0] > limit] for limit in range(14)]
         for a, b in itertools.pairwise(kept):
             torch.cat([a[1:], b]).t()
     assert len(trace.graph) >= 200
-    figure = draw_graph(trace)
-    renderer = FigureCanvasAgg(figure).get_renderer()
-    labels = [text.get_window_extent(renderer) for text in figure.axes[0].texts]
-    assert not any(a.overlaps(b) for a, b in itertools.combinations(labels, 2))
-    assert all(figure.bbox.contains(*corner) for label in labels for corner in label.corners())
+    figure = draw_graph(trace, fold=fold)
+    assert_legible(figure)
     assert {f"u{number}\n0 <= u{number} <= 32" for number in range(14)} <= set(texts(figure))
+
+
+@pytest.mark.parametrize(
+    ("source", "summary"),
+    [
+        ("for _ in range(40): kept.append(layer(x[x[:, 0] > len(kept)]))", "u0 and 39 like it"),
+        ("kept.append(layer(x[x[:, 0] > len(kept)]))\n" * 40, "and 20 more symbols"),
+    ],
+    ids=["layers", "lines"],
+)
+def test_a_large_graph_is_folded_to_fit_a_screen(source, summary):
+    names = {"x": torch.randn(32, 4), "kept": [], "layer": lambda x: (x[1:] @ x.T).flatten()}
+    with track(padding="bound") as trace:
+        exec(source, names)
+    assert len(trace.graph) >= 400
+    figure = draw_graph(trace)
+    assert figure.bbox.width <= 1920 and figure.bbox.height <= 1080
+    assert_legible(figure)
+    assert any(text.startswith(summary) for text in texts(figure))
 
 
 def test_dollars_in_source_start_no_formula():
