@@ -73,6 +73,7 @@ class AutoMode(TorchFunctionMode):
         self.context, self.visits = context, Visits(opener and opener.f_back)
         self.steps = Steps(program_at(current_site()))
         self._reads = context.reads
+        self._is_updating = False  # inside an optimizer's step, which belongs to the step it ends
         context.has_accelerator |= self.steps.program.has_accelerator and xla.is_in_use()
 
     def __torch_function__(
@@ -131,6 +132,9 @@ class AutoMode(TorchFunctionMode):
             self.visits.counts.clear()
         elif name == "_record_function_enter_new" and args[0].startswith("Optimizer.step#"):
             self.visits.counts.clear()
+            self._is_updating = True
+        elif self._is_updating and name.startswith("_record_function_exit"):
+            self._is_updating = False
             if not self.steps.program.calls_sync:
                 self.end_graph()
                 self.steps.end_step()

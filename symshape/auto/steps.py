@@ -107,6 +107,7 @@ class Steps:
         self._graph = self._last = 0  # hashes: of the calls so far, and of the latest place
         self._is_warm = self._strayed = False  # some place was seen before; the latest one was not
         self._compiles = self._graphs = 0  # of this step
+        self._is_predicted = False
         self._counts, self._launched = self._counted(), (0, 0)  # XLA's, and those of this graph
 
     @staticmethod
@@ -159,6 +160,9 @@ class Steps:
         context, graphs = here(), self.program.graphs
         self.poll()
         (compiled, cached), self._launched = self._launched, (0, 0)
+        if context.has_accelerator and self._is_predicted:
+            self._compiles = self._graphs = 0  # that was the host's own work
+        self._is_predicted = not context.has_accelerator
         if not (context.has_accelerator and is_launched):
             is_new = self._graph != 0 and self._graph not in graphs
             compiled = compiled * context.has_accelerator + is_new

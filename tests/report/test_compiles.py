@@ -100,7 +100,9 @@ def test_a_run_that_settles_says_so_and_has_only_warm_up():
 
 
 def test_what_keeps_compiling_comes_before_warm_up(library):
-    report = stepped(8, lambda step: library["unroll"](torch.ones(17 + step, device="cpu"), step + 1))
+    report = stepped(
+        8, lambda step: library["unroll"](torch.ones(17 + step, device="cpu"), step + 1)
+    )
     assert "4 of the last 4 steps compiled" in str(report)
     leading = sections(report)["Recompiles"].items
     assert "shelf/tools.py:6" in [str(item.site) for item in leading]
