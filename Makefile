@@ -12,7 +12,7 @@ PYTEST := $(BIN)/pytest -q -n 2
 
 export PJRT_DEVICE ?= CPU
 
-.PHONY: demo test lint bench conformance fuzz test-latest test-latest-core test-torch-2.13
+.PHONY: demo test test-long lint bench conformance fuzz test-latest test-latest-core test-torch-2.13
 
 $(VENV)/.installed: pyproject.toml
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
@@ -32,12 +32,15 @@ lint: $(VENV)/.installed
 
 # torch_xla reads its settings on import, so each needs a process of its own.
 test: lint
-	XLA_EXPERIMENTAL=nonzero:masked_select $(PYTEST)
+	XLA_EXPERIMENTAL=nonzero:masked_select $(PYTEST) -m "not long"
 ifneq ($(HAS_XLA),)
 	env -u XLA_EXPERIMENTAL $(PYTEST) -m "core and xla"
 	env -u XLA_EXPERIMENTAL XLA_DISABLE_FUNCTIONALIZATION=1 $(PYTEST) -m "core and xla"
 endif
 	$(PYTEST) --nbmake notebooks
+
+test-long: $(VENV)/.installed
+	$(PYTEST) -m long
 
 bench: $(VENV)/.installed
 	$(BIN)/python -m benchmarks

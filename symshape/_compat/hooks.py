@@ -60,9 +60,13 @@ def _stand_in(original: Func, hook: _Hook) -> Func:
     return call
 
 
+def _has_news() -> bool:
+    return not sys.modules.keys().isdisjoint(_hooks.keys() - _replaced.keys())
+
+
 def catch_up() -> None:
     """Put in place the stand-ins for modules that have been imported since the last call."""
-    if len(_replaced) == len(_hooks) or not _threads:
+    if len(_replaced) == len(_hooks) or not _threads or not _has_news():
         return
     with _lock:
         for path in _hooks.keys() - _replaced.keys() if _threads else ():

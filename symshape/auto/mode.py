@@ -15,6 +15,7 @@ from symshape._compat import backend, core, xla
 from symshape._compat.backend import backend_of
 from symshape._compat.core import Args, Argument, Func, Kwargs, Result, Types
 from symshape._compat.hooks import hook
+from symshape._compat.transforms import is_transformed, never_compiled
 from symshape._compat.trees import leaves, map_values, tensors_in
 from symshape.auto import promotion
 from symshape.auto.places import Visits
@@ -76,6 +77,7 @@ class AutoMode(TorchFunctionMode):
         self._is_updating = False  # inside an optimizer's step, which belongs to the step it ends
         context.has_accelerator |= self.steps.program.has_accelerator and xla.is_in_use()
 
+    @never_compiled
     def __torch_function__(
         self, func: Func, types: Types, args: Args = (), kwargs: Kwargs | None = None
     ) -> Result:
@@ -93,7 +95,7 @@ class AutoMode(TorchFunctionMode):
             where = (
                 None if is_our_file(caller.f_code.co_filename) else self._device(name, args, kwargs)
             )
-            visit = where and self.visits.visit(name, where, caller)
+            visit = where and not is_transformed() and self.visits.visit(name, where, caller)
             call = None
             if where and visit and visit.may_vary and self.context.options.auto:
                 if promotion.is_from_data(func):

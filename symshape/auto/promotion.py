@@ -29,7 +29,7 @@ from symshape.runtime.symbols import declare
 from symshape.runtime.symint import to_symint, to_symints
 from symshape.symbolic.intervals import Interval
 from symshape.symbolic.terms import Dim, Term
-from symshape.tensors.tensor import become, layout_of, storage_of, wrap
+from symshape.tensors.tensor import GradTracked, Tracked, become, layout_of, storage_of, wrap
 
 _LONGEST_LIST = 64  # a longer one is data
 _DIMENSIONS = {"dim", "dims", "axis", "device", "dim0", "dim1", "dim2", "start_dim", "end_dim"}
@@ -156,7 +156,7 @@ class Promotion:
         """A plain tensor that moves to the device, or that has arrived there from outside."""
         is_moving = x.is_cpu and (self.where.type != "cpu" or self.name == "to")
         is_written = x is self.target
-        if not (is_moving or x not in made) or x.layout != torch.strided or x.is_nested:
+        if not (is_moving or x not in made) or not _is_ordinary(x):
             return x
         sizes = self._sizes(position, tuple(x.shape), range(x.ndim))
         if sizes is None or 0 in sizes:
@@ -181,9 +181,12 @@ class Promotion:
         """A result that grows from step to step starts again from a symbol of its own."""
         if self.name != "to":
             result = self.originals.get(id(result), result)
-        if self.name not in _GROWING or not isinstance(result, Tensor):
+        if self.name not in _GROWING or not (type(result) is Tracked or _is_ordinary(result)):
             return result
-        old, given = layout_of(result).sizes, [layout_of(x).sizes for x in tensors_in(args)]
+        old, given = (
+            layout_of(result).sizes,
+            [layout_of(x).sizes for x in tensors_in(args) if x.layout is torch.strided],
+        )
         new = [d for d, n in enumerate(old) if not any(sizes[d : d + 1] == (n,) for sizes in given)]
         sizes = self._sizes("result", old, new)
         if sizes is None or 0 in sizes:
@@ -194,6 +197,12 @@ class Promotion:
             if (copy := mirrors.on_host(result)) is not None:
                 mirrors.note_upload(resized, copy)
         return resized
+
+
+def _is_ordinary(x: Argument) -> bool:
+    if type(x) not in (Tensor, GradTracked):
+        return False
+    return x.layout is torch.strided and not (x.is_nested or core.has_symbolic_sizes(x))
 
 
 def _padded(x: Tensor, sizes: Sizes, on: torch.device, where: torch.device) -> Tensor:

@@ -19,7 +19,7 @@ import torch
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
-from symshape._compat import xla
+from symshape._compat import core, xla
 from symshape._compat.core import Args, Argument, Result
 from symshape._compat.trees import leaves, tensors_in
 from symshape.auto.places import Visit
@@ -89,8 +89,12 @@ def _seen(value: Argument, is_arithmetic: bool) -> Hashable:
 
 
 def _shape(x: Tensor) -> _Shape:
+    if type(x) is Tracked and x._scope is None:
+        return _Shape(x.dtype, x._layout.sizes, False)
     if type(x) is not Tracked or x._scope is None:
-        return _Shape(x.dtype, () if x.is_nested else tuple(x.shape), False)
+        return _Shape(
+            x.dtype, () if core.has_symbolic_sizes(x) or x.is_nested else tuple(x.shape), False
+        )
     scope, by_value = x._scope, here().options.padding in ("exact", "bucket")
     sizes = (
         scope.most(n) if by_value and type(n) is Term else scope.bounds(n)[1]

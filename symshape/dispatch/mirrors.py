@@ -32,12 +32,6 @@ class _Mirror(NamedTuple):
     from_host: bool
 
 
-class _InUse:
-    """Whether a scope has any, so that ops in other programs need not look."""
-
-    value = False
-
-
 def _suits(tensor: Tensor) -> bool:
     is_whole = not (tensor.is_floating_point() or tensor.is_complex())
     return is_whole and tensor.layout is torch.strided and not tensor.is_nested
@@ -48,22 +42,18 @@ def note_upload(tensor: Tensor, source: Tensor) -> None:
     if _suits(tensor) and source.numel() <= _MOST_ENTRIES and not here().is_recorded:
         with unobserved():
             known.remember(tensor, _Mirror, _Mirror(source.to(tensor.dtype, copy=True), True))
-        here().scope.state[_InUse].value = True
+        here().scope.has_mirrors = True
 
 
 def on_host(tensor: Tensor) -> Tensor | None:
     """A copy of its values, if the host can have them without asking the device."""
-    found = (
-        known.recall(tensor, _Mirror)
-        if here().scope.state[_InUse].value and _suits(tensor)
-        else None
-    )
+    found = known.recall(tensor, _Mirror) if here().scope.has_mirrors and _suits(tensor) else None
     return found.data.clone() if found and found.from_host else None
 
 
 def follow(call: Call, result: Result) -> None:
     """Give the results of an op on mirrored tensors their own copies."""
-    if not here().scope.state[_InUse].value or not all(map(_suits, call.tensors)):
+    if not all(map(_suits, call.tensors)):
         return
     info, results = call.info, tensors_in(result)
     if not results or not all(map(_is_small, results)) or info.is_composite:

@@ -8,6 +8,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from symshape._compat import backend, core, xla
 from symshape._compat.core import Args, Argument, Kwargs, Types
+from symshape._compat.transforms import is_wrapper
 from symshape._compat.trees import map_values, tensors_in
 from symshape.layouts.layout import dense
 from symshape.runtime.checks import read_checks
@@ -28,7 +29,9 @@ def _is_on_xla(tensor: Tensor) -> bool:
 
 
 def is_native(value: object) -> bool:
-    return type(value) is Tensor and core.has_symbolic_sizes(value) and _is_on_xla(value)
+    if type(value) is not Tensor or not core.has_symbolic_sizes(value):
+        return False
+    return _is_on_xla(value) and not is_wrapper(value)
 
 
 def adopt_arguments(args: Args, kwargs: Kwargs, types: Types) -> tuple[Args, Kwargs, Types]:

@@ -33,19 +33,18 @@ def run_on_xla(run: Callable[[Call], Result], call: Call) -> Result:
 def _reporting(run: Callable[[Call], Result], call: Call) -> Result:
     """``run(call)``, which is a sync if it used the host. A replay runs such ops one by one."""
     context = here()
-    if not context.in_block or not xla.is_imported():
-        return run(call)
     hooks.catch_up()  # torch_xla may have been imported in the block
-    if context.is_recorded:
+    if not context.in_block or context.is_recorded or not xla.is_imported():
         return run(call)
     if call.info.written and call.info.name != "aten::copy_" and _writes_to_the_host(call):
         sync(".cpu()")
-    seen, scalars = context.state[_Seen], xla.scalar_reads()
+    seen, has_company = context.state[_Seen], threading.active_count() > 1
+    scalars = xla.scalar_reads() if has_company else 0
     before = seen.count = xla.host_runs()
     result = run(call)
     if (after := xla.host_runs()) != seen.count:
         seen.count = after
-        if _is_ours(call, only_scalars=after - before == xla.scalar_reads() - scalars):
+        if _is_ours(call, has_company and after - before == xla.scalar_reads() - scalars):
             sync(f"{call.info.name}{remedies.ON_THE_HOST}")
     return result
 
@@ -57,6 +56,6 @@ def _writes_to_the_host(call: Call) -> bool:
 
 def _is_ours(call: Call, only_scalars: bool) -> bool:
     """The counter is the process's, and another thread may be logging a loss, or tracing."""
-    if only_scalars and threading.active_count() > 1 and all(x.ndim for x in call.tensors):
+    if only_scalars and all(x.ndim for x in call.tensors):
         return False
     return launching.is_alone()

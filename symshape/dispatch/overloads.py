@@ -21,6 +21,7 @@ class OpInfo:
     written: tuple[tuple[int, str], ...]  # position and name of each argument that it writes to
     outs: tuple[str, ...]  # those of them that are `out=` arguments
     keeps_statistics: bool  # it writes running statistics, which its schema does not say
+    is_view: bool
     is_pointwise: bool
     is_composite: bool
     depends_on_data: bool  # for its output's size, or for a Python value
@@ -47,6 +48,7 @@ def _inspect(op: OpOverload) -> OpInfo:
         written,
         tuple(arg.name for arg in arguments if arg.is_out),
         core.schema(op).name in _BATCH_NORMS,
+        op.is_view and not core.is_composite(op),
         torch.Tag.pointwise in tags,
         core.is_composite(op),
         bool(tags & {torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output}),

@@ -33,7 +33,11 @@ def plain_sizes(wrapper: torch.Tensor) -> list[int]:
 
 
 def _strides(tensor: Tracked) -> list[int]:
-    return [to_symint(stride, tensor._scope, general=True) for stride in tensor._layout.strides]
+    if tensor._strides is None:  # autograd asks several times for each op
+        tensor._strides = [
+            to_symint(s, tensor._scope, general=True) for s in tensor._layout.strides
+        ]
+    return tensor._strides
 
 
 def _is_contiguous(

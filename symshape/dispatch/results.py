@@ -78,10 +78,10 @@ def finish(call: Call, returned: Result, inputs: Sequence[Tensor] = ()) -> Resul
 
     def one(value: Result) -> Result:
         nonlocal laid_out, sizes, number
-        if not isinstance(value, Tensor | Padded):
+        if not isinstance(value, (Padded, Tensor)):
             return value
         number += 1
-        if isinstance(value, Tensor):
+        if not isinstance(value, Padded):
             if call.dynamic and value.ndim:
                 sizes = sizes or _inferred_sizes(call)
                 value = Padded(value, sizes[number])
@@ -97,7 +97,7 @@ def finish(call: Call, returned: Result, inputs: Sequence[Tensor] = ()) -> Resul
         borrowed.append(memory)
         return allocate(call, data, dense(value.sizes, order))
 
-    return map_values(one, returned)
+    return one(returned) if type(returned) is Padded else map_values(one, returned)
 
 
 def _inferred_sizes(call: Call) -> Sequence[Sizes]:

@@ -121,7 +121,7 @@ def _routes_of(info: OpInfo) -> list[Route]:
 
 
 def _route(call: Call) -> Result:
-    if call.backend.compiles_per_shape:
+    if call.backend.compiles_per_shape and not call.info.is_view:  # which runs nothing
         return on_host.run_on_xla(_take_first_way, call)
     return _take_first_way(call)
 
@@ -169,7 +169,8 @@ def dispatch(info: OpInfo, args: Args, kwargs: Kwargs) -> Result:
         writes = info.keeps_statistics and rollback.is_needed()
         result = rollback.guarded(call, _route) if writes else _route(call)
         call.tracks_grad |= call.needs_rule
-        mirrors.follow(call, result)
+        if here().scope.has_mirrors:
+            mirrors.follow(call, result)
     if values is not None:
         _describe(call, result, values)
     if call.tracks_grad and call.needs_gradient() and info.name != "aten::detach":

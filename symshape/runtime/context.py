@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import functools
 import threading
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
@@ -72,9 +73,8 @@ def is_tracking() -> bool:
     return any(map(_context_of, core.dispatch_modes()))
 
 
-def here() -> Context:
-    """The context of the op that is running, or of the enclosing ``using``."""
-    return local.context  # type: ignore[return-value]
+# The context of the op that is running, or of the enclosing `using`. Each op asks a dozen times.
+here: Callable[[], Context] = functools.partial(getattr, local, "context")
 
 
 class using:

@@ -90,6 +90,7 @@ class Scope(Knowledge):
         self.step = Step()
         self.variables = self.step.variables
         self.state = Extensions()
+        self.has_mirrors = False  # the host has copies of some of its tensors, which ops keep up
         self.has_auto = False  # some variable here is one of `auto`'s
         self.failure: CheckError | None = None
         self.capacities: dict[Term, int] = {}

@@ -207,7 +207,13 @@ def _apply(function: Func, *nodes: Node) -> Node:
     scope = context.scope if context else next((n.scope for n in nodes if n.scope), None)
     if scope is None:
         return Node(function(*(node.value for node in nodes)))
-    value = function(*(scope.term_from(node.scope, node.value) for node in nodes))
+    values, general = [], False
+    for node in nodes:
+        values.append(
+            node.value if node.scope is scope else scope.term_from(node.scope, node.value)
+        )
+        general |= node.general
+    value = function(*values)
     if (
         type(value) is Term
         and value.kind is not bool
@@ -215,7 +221,7 @@ def _apply(function: Func, *nodes: Node) -> Node:
     ):
         with using(scope) as context:
             value = kept_small(value)
-    result = Node(value, scope, any(node.general for node in nodes))
+    result = Node(value, scope, general)
     if context:
         context.fresh.clear()
     return result

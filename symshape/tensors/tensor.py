@@ -74,6 +74,7 @@ class Tracked(Reentrant):
     _storage: Storage
     _handles: list[Handle] | None
     _shape: torch.Size | None
+    _strides: list[int] | None  # as C++ gets them
 
     @classmethod
     @never_compiled
@@ -170,7 +171,7 @@ def bind(tensor: Tracked, storage: Storage, layout: Layout) -> None:
         scope = here().scope if layout.symbols else None
         handles = scope and scope.handles(layout.symbols)
     tensor.__dict__.update(
-        _storage=storage, _layout=layout, _scope=scope, _handles=handles, _shape=None
+        _storage=storage, _layout=layout, _scope=scope, _handles=handles, _shape=None, _strides=None
     )
 
 

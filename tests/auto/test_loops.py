@@ -20,7 +20,10 @@ LOOPS |= libraries.CASES
 del LOOPS["trainer"]  # which takes XLA wherever it finds it, so its oracle needs a process
 
 
-@pytest.mark.parametrize("name", LOOPS)
+@pytest.mark.parametrize(
+    "name",
+    [pytest.param(name, marks=[pytest.mark.long] * (name in libraries.CASES)) for name in LOOPS],
+)
 def test_a_loop_matches_eager_and_settles(name):
     import torch_xla
     from torch_xla.debug import metrics
@@ -42,6 +45,7 @@ def test_a_loop_matches_eager_and_settles(name):
     assert (name in loops.STATIC) == (not trace.symbols)
 
 
+@pytest.mark.long
 def test_a_trainer_script_stops_compiling_and_reaches_eagers_loss():
     script = Path(loops.__file__).with_name("fine_tune.py")
 

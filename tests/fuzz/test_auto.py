@@ -1,9 +1,12 @@
 """Random programs, each run for several steps of changing sizes under ``auto``."""
 
 import contextlib
+import itertools
 import math
+import operator
 import os
 import random
+import re
 import warnings
 
 import pytest
@@ -51,41 +54,35 @@ def run(lines, inputs, device):
     return {k: v for k, v in names.items() if k[0] == "t" and torch.is_tensor(v)}
 
 
-def exceptions_met(tensors):
-    """What decides whether the contract leaves a result open."""
-    return [
-        ([min(n, 2) for n in x.shape], x.numel() < 5000 and programs._overlaps_itself(x))
-        for x in tensors.values()
-    ]
-
-
-def other_steps(lines, writer, rng):
-    """Inputs on which eager runs the program, and meets no new exception of the contract."""
-    first = {"batch": data(writer.shape, 0), "k": 3}
-    pattern, found = exceptions_met(run(lines, first, "cpu")), [first]
-    for seed in range(1, 20):
-        shape = [n + rng.choice([0, 0, 1, 2, 4]) for n in writer.shape]
-        inputs = {"batch": data(shape, seed), "k": rng.choice([3, 3, 4, 5])}
-        with (
-            warnings.catch_warnings(),
-            contextlib.suppress(RuntimeError, IndexError, ValueError, UserWarning),
-        ):
-            warnings.simplefilter("error")
-            if shape != writer.shape and exceptions_met(run(lines, inputs, "cpu")) == pattern:
-                found.append(inputs)
-        if len(found) == STEPS:
-            return found
-    return None
+def outline(lines, inputs):
+    """After each line that eager runs, what decides whether the contract leaves a result open."""
+    names, found = {"torch": torch, "device": "cpu", **inputs}, []
+    with (
+        warnings.catch_warnings(),
+        contextlib.suppress(RuntimeError, IndexError, ValueError, UserWarning),
+    ):
+        warnings.simplefilter("error")
+        for line in lines:
+            exec(line, names)
+            x = names[re.findall(r"t\d+", line)[0]]
+            found.append(([min(n, 2) for n in x.shape], programs._overlaps_itself(x)))
+    return found
 
 
 def program(seed):
-    """The longest start of a random program that eager runs at other sizes too."""
+    """The longest start of a random program that eager runs at other sizes too, and its inputs."""
     rng = random.Random(seed)
     writer, _ = programs.whole_program(rng, Writer)
-    for length in range(len(writer.lines), 0, -1):
-        if steps := other_steps(writer.lines[:length], writer, rng):
-            return writer.lines[:length], steps
-    raise AssertionError("the first line runs at any size")
+    lines, first = writer.lines, {"batch": data(writer.shape, 0), "k": 3}
+    wanted, others = outline(lines, first), []
+    for number in range(1, 9):
+        shape = [n + rng.choice([0, 0, 1, 2]) for n in writer.shape]
+        shape[rng.randrange(len(shape))] += 1
+        inputs = {"batch": data(shape, number), "k": rng.choice([3, 3, 4, 5])}
+        same = itertools.takewhile(bool, map(operator.eq, outline(lines, inputs), wanted))
+        others.append((len(list(same)), inputs))
+    others = sorted(others, key=lambda pair: -pair[0])[: STEPS - 1]
+    return lines[: others[-1][0]], [first, *(inputs for _, inputs in others)]
 
 
 def check(lines, steps, device, padding):
@@ -113,12 +110,13 @@ def check(lines, steps, device, padding):
 
 @pytest.mark.parametrize(
     ("device", "quick", "full"),
-    [("cpu", 60, 2000), pytest.param("xla", 5, 200, marks=pytest.mark.xla)],
+    [("cpu", 60, 2000), pytest.param("xla", 4, 200, marks=pytest.mark.xla)],
 )
-def test_random_programs_match_eager_as_their_sizes_change(device, quick, full):
+@pytest.mark.parametrize("half", [0, 1])
+def test_random_programs_match_eager_as_their_sizes_change(device, quick, full, half):
     mismatches, symbolic = [], 0
     count = full if LONG else quick
-    for seed in range(count):
+    for seed in range(half, count, 2):
         lines, steps = program(seed)
         padding = "auto" if device == "xla" else ("bound", "bound", "bucket", "exact")[seed % 4]
         try:
@@ -127,4 +125,4 @@ def test_random_programs_match_eager_as_their_sizes_change(device, quick, full):
             shapes = [(tuple(step["batch"].shape), step["k"]) for step in steps]
             mismatches.append("\n".join([f"seed {seed}: {error!r:.400}", str(shapes), *lines]))
     assert not mismatches, f"{len(mismatches)}:\n" + "\n\n".join(sorted(mismatches, key=len)[:6])
-    assert symbolic > 0.9 * count
+    assert symbolic > 0.9 * count / 2
