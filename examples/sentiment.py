@@ -1,6 +1,6 @@
 """Classify sentences of different lengths with pretrained DistilBERT on XLA.
 
-Only the first compiles: twice, because transformers reads whether the attention mask is all ones.
+Only the first compiles.
 """
 
 import copy
