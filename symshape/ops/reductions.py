@@ -13,7 +13,7 @@ from symshape._compat.core import Argument, Func, OpOverload, Result
 from symshape._compat.names import aten
 from symshape._compat.trees import map_values, tensors_in
 from symshape.dispatch.call import Call
-from symshape.dispatch.registry import annotation, decompose_as_torch_does, rule
+from symshape.dispatch.registry import annotation, decompose_as_torch_does, decomposition, rule
 from symshape.layouts.views import wrap_dim
 from symshape.ops._kit.buffers import at_capacity, cut_to
 from symshape.ops._kit.composite import composite, is_dynamic_with_gradient
@@ -125,6 +125,8 @@ def logsumexp(op: OpOverload, x: Padded, dim: Dims, keepdim: bool = False) -> Pa
     return Padded((total + peak.reshape(total.shape)).to(dtype), reduced_sizes(x, dims, keepdim))
 
 
+decomposition(aten._is_all_true)(Tensor.all)
+decomposition(aten._is_any_true)(Tensor.any)
 decompose_as_torch_does(aten.aminmax, aten.trace)
 
 

@@ -1,6 +1,7 @@
 """What ``auto`` makes a symbol of, and what the program sees of that."""
 
 import gc
+import io
 import json
 import pickle
 import tracemalloc
@@ -110,6 +111,8 @@ def test_the_program_sees_plain_ints(device):
             assert json.dumps([size, x.size(), numel // 2]) == json.dumps([n, (n, 4), 2 * n])
             assert f"{x.shape} {size}" == f"torch.Size([{n}, 4]) {n}"
             assert {n: "found"}[size] and type(pickle.loads(pickle.dumps(size))) is int
+            torch.save({"sizes": (size, x.shape)}, file := io.BytesIO())
+            assert torch.load(io.BytesIO(file.getvalue())) == {"sizes": (n, (n, 4))}
             assert np.zeros(x.shape).shape == (n, 4)
             F.scaled_dot_product_attention(x, x, x, is_causal=size > 1).sum().item()
             assert repr(x.cpu()) == repr(rows(n))
