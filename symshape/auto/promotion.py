@@ -6,6 +6,7 @@ import itertools
 import operator
 from collections.abc import Hashable, Iterable
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
@@ -124,6 +125,10 @@ class Promotion:
             meaning = f"an argument of {self.name.strip('_')} that varies"
             found = self._own(position, to_term(value), meaning)
             return value if found is value else to_symint(found)
+        if self.name == "__getitem__" and _is_list_of_indices(value):
+            indices = torch.as_tensor(value, device=backend.CPU)
+            found = self._tensor(position, indices)
+            return value if found is indices else found
         return self._tensor(position, value) if kind is Tensor else value
 
     def _own(self, key: Hashable, size: Dim, meaning: str) -> Dim:
@@ -197,6 +202,12 @@ class Promotion:
             if (copy := mirrors.on_host(result)) is not None:
                 mirrors.note_upload(resized, copy)
         return resized
+
+
+def _is_list_of_indices(value: Argument) -> bool:
+    if isinstance(value, np.ndarray):
+        return value.dtype == np.int64 and min(value.strides, default=-1) >= 0
+    return type(value) is list and bool(value) and all(type(n) in (int, HostInt) for n in value)
 
 
 def _is_ordinary(x: Argument) -> bool:

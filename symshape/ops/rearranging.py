@@ -8,14 +8,14 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from symshape._compat.core import Func, OpOverload
+from symshape._compat.core import Argument, Func, OpOverload
 from symshape._compat.names import aten
 from symshape.dispatch.registry import decompose_as_torch_does, function, rule
 from symshape.layouts.views import wrap_dim
 from symshape.ops._kit.moving import moved, places_of
 from symshape.ops._kit.ranges import keeps_range
 from symshape.runtime.checks import require
-from symshape.runtime.sizes import Size, on_device
+from symshape.runtime.sizes import on_device
 from symshape.symbolic.terms import Dim, maximum, product
 from symshape.tensors.padded import strided
 from symshape.tensors.padded.value import Padded
@@ -69,7 +69,7 @@ def triangle(op: OpOverload, x: Padded, diagonal: int = 0) -> Padded:
 
 
 @function("tril", "triu", "tril_", "triu_")
-def symbolic_diagonal(func: Func, input: Tensor, diagonal: Size = 0) -> Tensor:
+def symbolic_diagonal(func: Func, input: Tensor, diagonal: Argument = 0) -> Tensor:
     """torch's parser would read the diagonal, which a causal mask moves on every step."""
     if not isinstance(diagonal, torch.SymInt) or input.dim() < 2:
         return NotImplemented

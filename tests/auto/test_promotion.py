@@ -29,6 +29,7 @@ STEPS = {
     "a transposed move": lambda n, on: rows(n).t().to(on).t().view(-1).cumsum(0).mean(),
     "a list": lambda n, on: torch.tensor(list(range(n)), device=on).float().std(),
     "an index on the host": lambda n, on: TABLE.to(on)[torch.arange(n)].sum(0),
+    "a list of indices": lambda n, on: TABLE.to(on)[list(range(n)), 1:].sum(0),
     "a copy": lambda n, on: torch.empty(n, 4, device=on).copy_(rows(n)).amax(0),
     "a size": lambda n, on: torch.ones(n, 2, device=on).cumsum(0).sum(0),
     "bounds": lambda n, on: TABLE.to(on)[n - 7 : n].sum(0) + TABLE.to(on)[-n:].sum(0),
