@@ -16,18 +16,18 @@ from symshape._compat.backend import backend_of
 from symshape._compat.core import Args, Argument, Func, Kwargs, Result, Types
 from symshape._compat.hooks import hook
 from symshape._compat.transforms import is_transformed, never_compiled
-from symshape._compat.trees import leaves, map_values, tensors_in
+from symshape._compat.trees import map_values, tensors_in
 from symshape.auto import promotion
 from symshape.auto.places import Visits
 from symshape.auto.promotion import Promotion
 from symshape.auto.steps import Steps, program_at
 from symshape.dispatch.block import block
 from symshape.dispatch.reentry import new_scope
-from symshape.ops._kit.inputs import uploads
+from symshape.ops._kit.inputs import note_loaded
 from symshape.runtime.checks import Pending
-from symshape.runtime.context import Context, active, current_site, here, untracked, using
+from symshape.runtime.context import Context, active, current_site, here, using
 from symshape.runtime.host_ints import as_host_int
-from symshape.runtime.numbers import SYMBOLIC, SymInt
+from symshape.runtime.numbers import SymInt
 from symshape.runtime.options import Options
 from symshape.runtime.sizes import to_term
 from symshape.runtime.source import is_our_file
@@ -56,8 +56,16 @@ def auto_block(options: Options, watch: bool = False) -> Iterator[Trace]:
                 yield trace
         finally:
             context.user_mode = None
+            mode.steps.program.had_accelerator = context.has_accelerator
             mode.steps.end_graph(is_launched=False)
             mode.steps.end_step()
+
+
+def _caller(frame: FrameType) -> FrameType | None:
+    """The program's frame that makes a call. None if the call is symshape's own."""
+    if frame.f_globals.get("__name__") == Tracked.__module__:  # whose methods only pass calls on
+        frame = frame.f_back or frame
+    return None if is_our_file(frame.f_code.co_filename) else frame
 
 
 def _opening_frame() -> FrameType | None:
@@ -75,7 +83,6 @@ class AutoMode(TorchFunctionMode):
         self.steps = Steps(program_at(current_site()))
         self._reads = context.reads
         self._is_updating = False  # inside an optimizer's step, which belongs to the step it ends
-        context.has_accelerator |= self.steps.program.has_accelerator and xla.is_in_use()
 
     @never_compiled
     def __torch_function__(
@@ -83,27 +90,19 @@ class AutoMode(TorchFunctionMode):
     ) -> Result:
         name, kwargs = getattr(func, "__name__", ""), kwargs or {}
         if name in _QUERIES:
-            return (
-                _remembered(func(*args, **kwargs)) if name == "__get__" else func(*args, **kwargs)
-            )
+            return _remembered(func(*args, **kwargs))
+        call, visit, caller = None, None, _caller(sys._getframe(1))
         with using(), core.no_functions():
             self._end_graph_if_read()
             self.steps.poll()
-            caller = sys._getframe(1)
-            if caller.f_globals.get("__name__") == Tracked.__module__:
-                caller = caller.f_back or caller  # a tracked tensor's methods only pass calls on
-            where = (
-                None if is_our_file(caller.f_code.co_filename) else self._device(name, args, kwargs)
-            )
-            visit = where and not is_transformed() and self.visits.visit(name, where, caller)
-            call = None
-            if where and visit and visit.may_vary and self.context.options.auto:
-                if promotion.is_from_data(func):
-                    func, args, kwargs = _as_a_move(func, args, kwargs, where)
+            where, is_meant = self._device(name, args, kwargs) if caller else (None, False)
+            if where and not is_transformed():
+                visit = self.visits.visit(name, where, caller)
+            if where and visit and visit.may_vary and self._promotes(is_meant):
+                func, args, kwargs = promotion.as_a_move(func, args, kwargs, where)
                 call = Promotion(func, visit.place, where)
-                if not promotion.is_from_data(func):
-                    args, kwargs = call.arguments(args, kwargs)
-            elif not promotion.is_from_data(func) and where:
+                args, kwargs = call.arguments(args, kwargs)
+            elif where and not promotion.is_from_data(func):
                 args, kwargs = map_values(promotion.symbolic, (args, kwargs))
         try:
             result = func(*args, **kwargs)
@@ -115,18 +114,30 @@ class AutoMode(TorchFunctionMode):
         finally:
             self._after(name, args)
 
-    def _device(self, name: str, args: Args, kwargs: Kwargs) -> torch.device | None:
-        """The device that a call runs on. None for the host, unless that stands in for one."""
-        devices = [x.device for x in tensors_in((args, kwargs))]
+    def _device(self, name: str, args: Args, kwargs: Kwargs) -> tuple[torch.device | None, bool]:
+        """The device that a call runs on, and whether it is plainly meant for one.
+
+        None for the host, unless that stands in for a device.
+        """
+        tensors = tensors_in((args, kwargs))
         given = [kwargs.get("device"), *(args[1:2] if name == "to" else ())]
         named = [torch.device(d) for d in given if isinstance(d, str | torch.device)]
-        if not (devices or named):
-            return None
-        where = backend.most_static(devices + named)
+        if not (tensors or named):
+            return None, False
+        where = backend.most_static([x.device for x in tensors] + named)
         if backend_of(where).compiles_per_shape:
-            self.steps.program.has_accelerator = True
-            return where if where.index is not None else torch.empty(0, device=where).device
-        return None if self.context.has_accelerator or where.type == "meta" else where
+            return where if where.index is not None else torch.empty(0, device=where).device, True
+        if self.context.has_accelerator or not backend_of(where).has_values:
+            return None, False
+        return where, bool(named) or Tracked in map(type, tensors)
+
+    def _promotes(self, is_meant: bool) -> bool:
+        """Work on the CPU may be the host's, before a device has been used."""
+        options = self.context.options
+        expects_device = xla.is_imported() and options.padding == "auto"
+        return options.auto and (
+            is_meant or not (expects_device or self.steps.program.had_accelerator)
+        )
 
     def _after(self, name: str, args: Args) -> None:
         self._end_graph_if_read()
@@ -151,16 +162,6 @@ class AutoMode(TorchFunctionMode):
             self.visits.counts.clear()
             promotion.forget_shared()
             self.steps.end_graph()
-
-
-def _as_a_move(
-    func: Func, args: Args, kwargs: Kwargs, where: torch.device
-) -> tuple[Func, Args, Kwargs]:
-    """``torch.tensor(data, device=where)`` as the tensor on the host, and its move."""
-    if kwargs.get("requires_grad") or leaves(args[-1:], (Tensor, *SYMBOLIC)) or not args:
-        return func, args, kwargs
-    with untracked():
-        return Tensor.to, (func(*args, **kwargs | {"device": backend.CPU}), where), {}
 
 
 def _remembered(result: Result) -> Result:
@@ -201,5 +202,5 @@ def _loader_upload(original: Func, sources: list[Tensor], *args: Argument) -> li
     moved = original(sources, *args)
     with core.no_functions():
         for tensor, source in zip(moved, sources):
-            uploads[tensor] = source.detach().clone(), core.version(tensor)
+            note_loaded(tensor, source)
     return moved

@@ -14,7 +14,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from symshape._compat import backend, core, xla
 from symshape._compat.backend import backend_of
 from symshape._compat.core import Args, Argument, Func, Kwargs, Result
-from symshape._compat.trees import tensors_in
+from symshape._compat.trees import leaves, tensors_in
 from symshape.auto.places import Place, Slot
 from symshape.dispatch import mirrors
 from symshape.layouts.layout import Layout, Sizes, dense, dense_order
@@ -23,7 +23,7 @@ from symshape.ops._kit.inputs import uploaded_from, with_sizes
 from symshape.runtime.capacity import bucket, prepare_for
 from symshape.runtime.context import current_site, here, untracked
 from symshape.runtime.host_ints import HostInt
-from symshape.runtime.numbers import SymInt
+from symshape.runtime.numbers import SYMBOLIC, SymInt
 from symshape.runtime.records import Variable
 from symshape.runtime.sizes import hold, to_term
 from symshape.runtime.symbols import declare
@@ -101,6 +101,8 @@ class Promotion:
 
     def arguments(self, args: Args, kwargs: Kwargs) -> tuple[Args, Kwargs]:
         name = self.name
+        if name in _FROM_DATA:
+            return args, kwargs
         writes = name[-1:] == "_" and (name[-2:] != "__" or name[:3] in ("__i", "__s"))
         self.target = args[0] if writes and args else kwargs.get("out")
         if name in _FILLING and args and type(args[-1]) is bool:
@@ -239,3 +241,14 @@ def _alias(x: Tensor, sizes: Sizes, is_moving: bool) -> Tensor:
 
 def is_from_data(func: Func) -> bool:
     return getattr(func, "__name__", "") in _FROM_DATA
+
+
+def as_a_move(
+    func: Func, args: Args, kwargs: Kwargs, where: torch.device
+) -> tuple[Func, Args, Kwargs]:
+    """``torch.tensor(data, device=where)`` as the tensor on the host, and its move."""
+    is_plain = args and is_from_data(func) and not leaves(args[-1], (Tensor, *SYMBOLIC))
+    if not is_plain or kwargs.get("requires_grad"):
+        return func, args, kwargs
+    with untracked():
+        return Tensor.to, (func(*args, **kwargs | {"device": backend.CPU}), where), {}

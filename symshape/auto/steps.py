@@ -55,7 +55,7 @@ _UNSEEN = RecompileRecord(
 class Program:
     """What is known of the blocks that one line opens."""
 
-    has_accelerator: bool = False
+    had_accelerator: bool = False  # in the last of them
     calls_sync: bool = False
     graphs: collections.OrderedDict[int, None] = field(default_factory=collections.OrderedDict)
 

@@ -36,7 +36,7 @@ def record(call: Call, layout: Layout, dtype: torch.dtype, buffer: Tensor | None
     """Remember where a symbolic layout first appeared."""
     inputs = tuple(layout_of(tensor) for tensor in call.tensors if type(tensor) is Tracked)
     shape = None if buffer is None else tuple(buffer.shape)
-    _record(call.info.name.removeprefix("aten::"), inputs, layout, dtype, shape)
+    _record(call.info.name.rpartition("::")[2], inputs, layout, dtype, shape)
 
 
 @effect

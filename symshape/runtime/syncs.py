@@ -45,7 +45,7 @@ def note_accelerator() -> None:
     """An op has run on a device that compiles, so reading the CPU's tensors was no sync."""
     context = here()
     context.has_accelerator = True
-    context.recorder.forget_host_syncs()
+    context.recorder.forget_the_hosts()
 
 
 def note_constant(value: Term, cause: str) -> None:

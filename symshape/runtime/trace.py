@@ -110,8 +110,10 @@ class Recorder:
             if on_host:
                 trace._on_host.add(key)
 
-    def forget_host_syncs(self) -> None:
+    def forget_the_hosts(self) -> None:
+        """What was recorded while the CPU stood in for the device."""
         for trace in self.traces:
+            trace._recompiles.clear()
             while trace._on_host:
                 del trace._syncs[trace._on_host.pop()]
 

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import collections
+import weakref
+
 import torch
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
@@ -26,8 +29,10 @@ from symshape.tensors.tensor import is_dynamic, layout_of, unwrap, wrap_buffer
 
 _HOST_COPY = "padded on the host"
 
-# The host's tensor behind each that a loader moved on its own thread, with the version that has it.
-uploads = WeakIdKeyDictionary()
+# The host's tensors behind the latest that a loader moved on its own thread, with their versions.
+_loaded = WeakIdKeyDictionary()
+_latest: collections.deque[weakref.ref[Tensor]] = collections.deque()
+_MOST_LOADED = 512
 
 
 def with_sizes(tensor: Tensor, sizes: Sizes, where: torch.device) -> Tensor:
@@ -67,8 +72,15 @@ def _variables(sizes: Sizes) -> list[Variable]:
     return [here().scope.variables[name] for name in terms.symbols_of(sizes)]
 
 
+def note_loaded(tensor: Tensor, source: Tensor) -> None:
+    _loaded[tensor] = source.detach().clone(), core.version(tensor)  # its buffer may be refilled
+    _latest.append(weakref.ref(tensor))
+    if len(_latest) > _MOST_LOADED and (oldest := _latest.popleft()()) is not None:
+        _loaded.pop(oldest, None)
+
+
 def uploaded_from(tensor: Tensor) -> Tensor | None:
-    source, version = uploads.get(tensor, (None, None))
+    source, version = _loaded.get(tensor, (None, None))
     return source if version == core.version(tensor) else None
 
 
