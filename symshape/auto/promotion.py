@@ -129,8 +129,8 @@ class Promotion:
             return value if found is value else to_symint(found)
         if self.name == "__getitem__" and _is_list_of_indices(value):
             indices = torch.as_tensor(value, device=backend.CPU)
-            found = self._tensor(position, indices)
-            return value if found is indices else found
+            padded = self._tensor(position, indices)
+            return value if padded is indices else padded
         return self._tensor(position, value) if kind is Tensor else value
 
     def _own(self, key: Hashable, size: Dim, meaning: str) -> Dim:

@@ -15,7 +15,7 @@ from symshape.layouts.views import wrap_dim
 from symshape.ops._kit.moving import moved, places_of
 from symshape.ops._kit.ranges import keeps_range
 from symshape.runtime.checks import require
-from symshape.runtime.sizes import on_device
+from symshape.runtime.sizes import Size, on_device
 from symshape.symbolic.terms import Dim, maximum, product
 from symshape.tensors.padded import strided
 from symshape.tensors.padded.value import Padded
@@ -69,13 +69,14 @@ def triangle(op: OpOverload, x: Padded, diagonal: int = 0) -> Padded:
 
 
 @function("tril", "triu", "tril_", "triu_")
-def symbolic_diagonal(func: Func, input: Tensor, diagonal: Argument = 0) -> Tensor:
+def symbolic_diagonal(func: Func, input: Tensor, diagonal: Size = 0) -> Tensor:
     """torch's parser would read the diagonal, which a causal mask moves on every step."""
     if not isinstance(diagonal, torch.SymInt) or input.dim() < 2:
         return NotImplemented
     rows, columns = (torch.arange(size, device=input.device) for size in input.shape[-2:])
     above = columns - rows.unsqueeze(1)
-    outside = above > diagonal if "tril" in func.__name__ else above < diagonal
+    limit: Argument = diagonal
+    outside = above > limit if "tril" in func.__name__ else above < limit
     return (input.masked_fill_ if func.__name__[-1] == "_" else input.masked_fill)(outside, 0)
 
 
