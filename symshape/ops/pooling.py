@@ -74,6 +74,11 @@ def _is_poolable(x: Tensor, rank: int) -> bool:
     return x.dim() - rank in (1, 2) and x.is_floating_point()
 
 
+def _window(rank: int, *parts: Window) -> list[list[int]]:
+    """No kernel takes a window of symbolic size, so those are read."""
+    return [list(map(int, _each(part, rank))) for part in parts]
+
+
 def _has_dynamic_length(x: Tensor, rank: int) -> bool:
     return _is_poolable(x, rank) and any(type(size) is not int for size in x.shape[-rank:])
 
@@ -109,7 +114,7 @@ def _max_pool(
     ceil_mode: bool = False,
     return_indices: bool = False,
 ) -> Result:
-    window = [_each(v, rank) for v in (kernel_size, stride or kernel_size, padding, dilation)]
+    window = _window(rank, kernel_size, stride or kernel_size, padding, dilation)
     if any(len(values) != rank for values in window) or min(window[1]) <= 0:
         return NotImplemented
     if not _has_dynamic_length(input, rank):
@@ -137,7 +142,7 @@ def _avg_pool(
     count_include_pad: bool = True,
     divisor_override: int | None = None,
 ) -> Result:
-    window = [_each(v, rank) for v in (kernel_size, stride or kernel_size, padding)]
+    window = _window(rank, kernel_size, stride or kernel_size, padding)
     goes_wrong = bool(divisor_override) and lacks(input.device, "avg_pool.divisor_override")
     is_ours = _has_dynamic_length(input, rank) or (goes_wrong and _is_poolable(input, rank))
     if not is_ours or any(len(values) != rank for values in window):

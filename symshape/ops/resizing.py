@@ -11,6 +11,8 @@ from torch import Tensor
 from symshape._compat.backend import lacks
 from symshape._compat.core import Argument, OpOverload, Result
 from symshape._compat.names import aten
+from symshape._compat.trees import leaves
+from symshape.dispatch.call import Call
 from symshape.dispatch.registry import rule
 from symshape.ops._kit.composite import composite
 from symshape.ops._kit.images import (
@@ -32,7 +34,12 @@ _UPSAMPLING = (
 )
 
 
-@rule(*with_backwards(*_UPSAMPLING), symbolic=True)
+def _has_fractional_scale(call: Call) -> bool:
+    """XLA takes the scale from the sizes, which were rounded."""
+    return call.backend.lacks("upsample") and any(s % 1 for s in leaves(call.args, float))
+
+
+@rule(*with_backwards(*_UPSAMPLING), symbolic=True, always=_has_fractional_scale)
 def upsample_batch(op: OpOverload, x: Padded, *args: Argument) -> Result:
     require_channels(op, x, spatial_rank(op))
     as_gathers = lacks(x.device, "upsample")

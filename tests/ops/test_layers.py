@@ -88,3 +88,11 @@ def test_ops_with_no_derivative_of_their_own_on_xla_keep_their_gradients(device)
 
     x = torch.randn(3, 3, requires_grad=True)
     assert_matches_eager(shadowed, x, device=device, rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize("mode", ["nearest", "bilinear", "bicubic"])
+def test_a_static_image_is_resized_by_a_fractional_scale(device, mode):
+    x = torch.arange(32.0).view(1, 2, 4, 4).sin().requires_grad_()
+    assert_matches_eager(
+        lambda x: F.interpolate(x, None, 1.7, mode), x, device=device, atol=1e-5, rtol=1e-5
+    )
