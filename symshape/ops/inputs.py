@@ -31,17 +31,15 @@ def _map_tensors(function: Callable[[Tensor], Result], tree: Argument) -> Result
 
     An object that holds no tensor stays the very object that it is.
     """
-    visiting: set[int] = set()
+    seen: dict[int, tuple[Argument, Argument]] = {}  # each object, with what it became
 
     def visit(value: Argument) -> Result:
         if isinstance(value, Tensor):
             return function(value)
-        if id(value) in visiting:
-            return value
-        parts = _parts(value)
-        visiting.add(id(value))
+        if id(value) in seen:
+            return seen[id(value)][1]
+        parts, seen[id(value)] = _parts(value), (value, value)
         mapped = {key: core.tree_map(visit, part) for key, part in parts.items()}
-        visiting.remove(id(value))
         if all(map(operator.is_, core.tree_leaves(mapped), core.tree_leaves(parts))):
             return value
         rebuilt = copy.copy(value)
@@ -50,6 +48,7 @@ def _map_tensors(function: Callable[[Tensor], Result], tree: Argument) -> Result
                 rebuilt[key] = part
             else:
                 object.__setattr__(rebuilt, key, part)  # it may be frozen
+        seen[id(value)] = value, rebuilt
         return rebuilt
 
     return core.tree_map(visit, tree)
