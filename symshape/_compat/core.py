@@ -266,3 +266,9 @@ def without_function_mode(mode: object) -> Iterator[None]:
     finally:
         if is_on_top:
             push_function_mode(mode)
+
+
+def allow_writes_as_for(view: torch.Tensor, other: torch.Tensor) -> None:
+    """Autograd forbids writes to a view that a custom function made. Give it ``other``'s rights."""
+    rights = private("torch._C", "_autograd._get_creation_meta")(other)
+    private("torch._C", "_autograd._set_creation_meta")(view, rights)

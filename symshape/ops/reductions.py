@@ -125,8 +125,8 @@ def logsumexp(op: OpOverload, x: Padded, dim: Dims, keepdim: bool = False) -> Pa
     return Padded((total + peak.reshape(total.shape)).to(dtype), reduced_sizes(x, dims, keepdim))
 
 
-decomposition(aten._is_all_true)(Tensor.all)
-decomposition(aten._is_any_true)(Tensor.any)
+decomposition(aten._is_all_true)(lambda x: x.all())
+decomposition(aten._is_any_true)(lambda x: x.any())
 decompose_as_torch_does(aten.aminmax, aten.trace)
 
 

@@ -10,16 +10,18 @@ from torch import Tensor
 
 from symshape._compat import core
 from symshape._compat.backend import backend_of
-from symshape._compat.core import Args, Argument, Func, Kwargs, OpOverload, Result
+from symshape._compat.core import Args, Argument, Ctx, Func, Kwargs, OpOverload, Result
 from symshape._compat.names import aten
+from symshape._compat.transforms import is_transformed
 from symshape._compat.trees import leaves, map_values
 from symshape.dispatch.call import Call
 from symshape.dispatch.mutation import rebind
 from symshape.dispatch.overloads import info_of, overloads
-from symshape.dispatch.registry import decompose_as_torch_does, intercept
+from symshape.dispatch.registry import decompose_as_torch_does, function, intercept
 from symshape.dispatch.results import Ordered, allocate, finish, record
 from symshape.layouts import reshape, views
 from symshape.layouts.layout import Layout, dense, extent, interned, is_empty
+from symshape.ops._kit.composite import needs_gradient
 from symshape.runtime import judge
 from symshape.runtime.capacity import reserve
 from symshape.runtime.checks import require
@@ -230,6 +232,36 @@ for _name in ("as_strided", "diagonal", "select", "slice"):
     _register(_scatter, _name, f"{_name}_scatter")
 for _name in ("diagonal", "select", "slice"):
     _register(_backward, _name, f"{_name}_backward")
+
+
+class _OfTheBase(torch.autograd.Function):
+    """The same view with the same history, but made from the base in one step."""
+
+    @staticmethod
+    def forward(ctx: Ctx, view: Tensor) -> Tensor:
+        base = core.base_of(view)
+        return aten.as_strided.default(base, view.shape, view.stride(), view.storage_offset())
+
+    @staticmethod
+    def backward(ctx: Ctx, grad: Tensor) -> Tensor:
+        return grad
+
+
+@function("as_strided")
+def as_strided_of_a_view(func: Func, input: Tensor, *args: Argument, **kwargs: Argument) -> Tensor:
+    """After a write, autograd makes a subclass's view again by way of each view before it.
+
+    That would lose the gradient of entries that ``as_strided`` reaches outside ``input``.
+    """
+    base = core.base_of(input) if type(input) is Tracked and needs_gradient(input) else None
+    if base is None or not base.requires_grad or base.dtype != input.dtype or is_transformed():
+        return NotImplemented
+    if input.is_conj() or input.is_neg():
+        return NotImplemented
+    view = func(input, *args, **kwargs)
+    result = _OfTheBase.apply(view)
+    core.allow_writes_as_for(result, view)
+    return result
 
 
 @intercept(aten.lift_fresh.default, aten.detach_.default)

@@ -208,3 +208,16 @@ def test_the_gradient_of_a_fill_through_symbolic_strides_that_overlap(setting):
         return y
 
     assert_matches_eager(program, torch.arange(25.0).view(5, 5).requires_grad_(), **setting)
+
+
+@pytest.mark.parametrize("written", [False, True])
+@pytest.mark.parametrize("rows", [slice(1, 2), slice(4, None)], ids=["a row", "none"])
+def test_the_gradient_of_as_strided_beyond_its_input(setting, rows, written):
+    def program(x):
+        base = x[:, :, x[0, 0] != 3]
+        view = base[:, rows].as_strided([3], [8])
+        if written:
+            view[view > 12] = 0.5
+        return view * 1, base
+
+    assert_matches_eager(program, torch.arange(36.0).view(3, 3, 4).requires_grad_(), **setting)
