@@ -55,7 +55,7 @@ def test_bad_option_is_a_usage_error(shell, line):
 
 @pytest.mark.parametrize("line", ["--auto", "auto=True"])
 def test_auto_makes_a_symbol_of_what_varies(shell, capsys, line):
-    cell = "sums = [x[:n].sum().item() for n in (2, 3, 4, 5)]"
+    cell = "sums = [x[:n].float().to('cpu').sum().item() for n in (2, 3, 4, 5)]"
     shell.run_cell_magic("symshape", f"{line} --trace t", cell)
     assert shell.user_ns["sums"] == [1, 3, 6, 10]
     assert [symbol.op for symbol in shell.user_ns["t"].symbols] == ["auto"]

@@ -160,6 +160,6 @@ def test_marker_takes_auto(run):
     run("""
         @pytest.mark.symshape(auto=True)
         def test_varies(symshape_trace):
-            assert [x[:n].sum().item() for n in (2, 3, 4, 5)] == [1, 3, 6, 10]
+            assert [x[:n].to('cpu').sum().item() for n in (2, 3, 4, 5)] == [1, 3, 6, 10]
             assert [symbol.op for symbol in symshape_trace.symbols] == ["auto"]
     """).assert_outcomes(passed=1)
