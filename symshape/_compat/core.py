@@ -39,6 +39,9 @@ function_mode_count = private("torch._C", "_len_torch_function_stack")
 _function_mode_at = private("torch._C", "_get_function_stack_at")
 _function_modes_enabled = private("torch._C", "_is_torch_function_mode_enabled")
 _storage_uses = private("torch._C", "_storage_Use_Count")
+# A number as clamp's bound passes no gradient to an entry that equals it. A tensor passes half.
+CLAMP_STOPS_TIES = torch.__version__ >= "2.14"
+
 # What is running in a frame with this code: a module's forward, or a change of its device.
 MODULE_CALL = private("torch.nn", "Module._call_impl.__code__")
 MODULE_APPLY = private("torch.nn", "Module._apply.__code__")

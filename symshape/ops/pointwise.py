@@ -105,7 +105,7 @@ def broadcast_tensors(func: Func, *tensors: Tensor) -> Result:
 _POWERS = ("pow", "pow_", "__pow__", "__rpow__", "__ipow__")
 
 
-@function(*_POWERS, "clamp", "clamp_min", "clamp_max")
+@function(*_POWERS)
 def with_tensors(func: Func, *args: Argument, **kwargs: Argument) -> Result:
     """The backward of these would read a symbolic number, but takes a tensor as it is."""
     values = (*args, *kwargs.values())
@@ -117,6 +117,20 @@ def with_tensors(func: Func, *args: Argument, **kwargs: Argument) -> Result:
         return x.new_full((), value) if type(value) in (int, float, *SYMBOLIC) else value
 
     return func(*map(tensor, args), **{name: tensor(value) for name, value in kwargs.items()})
+
+
+@function("clamp", "clamp_min", "clamp_max")
+def clamp(func: Func, *args: Argument, **kwargs: Argument) -> Result:
+    result = with_tensors(func, *args, **kwargs)
+    values = (*args, *kwargs.values())
+    x, *others = [value for value in values if isinstance(value, Tensor)]
+    if result is NotImplemented or others or not core.CLAMP_STOPS_TIES:
+        return result
+    stopped = x.isnan()
+    for bound in values:
+        if bound is not x and bound is not None:
+            stopped = stopped | (x == bound)
+    return torch.where(stopped, result.detach(), result)
 
 
 @composite("sgn", when=is_dynamic_with_gradient)
