@@ -10,15 +10,19 @@ batches = [(x,), (x + 2,), (x - 1,)]
 """
 
 
-@pytest.fixture
-def run(pytester):
-    """Runs tests in this process. Their source starts at line 5."""
-    # pytester forgets what its run imports, and torch's modules cannot be imported twice.
+@pytest.fixture(scope="module")
+def imported():
+    """pytester forgets what is imported during its test, and torch cannot be imported twice."""
     import torch._dynamo
 
     import symshape.testing
 
     symshape.testing.assert_matches_eager(lambda x: x[x > 0].max(), torch.ones(2))
+
+
+@pytest.fixture
+def run(imported, pytester):
+    """Runs tests in this process. Their source starts at line 5."""
 
     def run(source):
         pytester.makepyfile(test_it=PRELUDE + textwrap.dedent(source).lstrip())
