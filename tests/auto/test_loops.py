@@ -62,4 +62,6 @@ def test_a_trainer_script_stops_compiling_and_reaches_eagers_loss():
     eager, tracked = outcome(USE_TORCH_XLA="0"), outcome("-m", "symshape", "run", "--auto")
     assert (eager["device"], tracked["device"]) == ("cpu", "xla")
     assert tracked["losses"] == pytest.approx(eager["losses"], abs=1e-3)
+    # Trainer's own mean over the batches of an evaluation differs on XLA, with or without symshape.
+    assert tracked["eval_loss"] == pytest.approx(outcome()["eval_loss"], abs=1e-4)
     assert tracked["compiles"][2] == tracked["compiles"][-1]  # by the end of each epoch

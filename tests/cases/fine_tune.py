@@ -29,6 +29,12 @@ class Compiles(T.TrainerCallback):
         compiles.append(metrics and metrics.counter_value("UncachedCompile"))
 
 
+def scores(found):
+    logits, labels = torch.tensor(found.predictions), torch.tensor(found.label_ids)
+    entropy = torch.nn.functional.cross_entropy(logits, labels)
+    return {"accuracy": (logits.argmax(1) == labels).float().mean().item(), "entropy": entropy.item()}
+
+
 torch.manual_seed(0)
 compiles, train, test = [], examples(15), examples(11)
 config = T.BertConfig(
@@ -43,9 +49,9 @@ with tempfile.TemporaryDirectory() as folder:
         save_strategy="no", logging_steps=2, disable_tqdm=True, dataloader_pin_memory=False,
         train_sampling_strategy="sequential",
     )
-    accuracy = lambda p: {"accuracy": (p.predictions.argmax(1) == p.label_ids).mean()}  # noqa: E731
-    trainer = T.Trainer(model, arguments, collate, train, test, compute_metrics=accuracy, callbacks=[Compiles()])
+    trainer = T.Trainer(model, arguments, collate, train, test, compute_metrics=scores, callbacks=[Compiles()])
     trainer.train()
 log = trainer.state.log_history
-losses = [entry[name] for entry in log for name in ("loss", "eval_loss", "eval_accuracy") if name in entry]
-print(json.dumps({"device": arguments.device.type, "losses": losses, "compiles": compiles}))
+losses = [entry[name] for entry in log for name in ("loss", "eval_entropy", "eval_accuracy") if name in entry]
+reported = [entry["eval_loss"] for entry in log if "eval_loss" in entry]
+print(json.dumps({"device": arguments.device.type, "losses": losses, "eval_loss": reported, "compiles": compiles}))
