@@ -122,9 +122,11 @@ def with_tensors(func: Func, *args: Argument, **kwargs: Argument) -> Result:
 @function("clamp", "clamp_min", "clamp_max")
 def clamp(func: Func, *args: Argument, **kwargs: Argument) -> Result:
     result = with_tensors(func, *args, **kwargs)
+    if result is NotImplemented or not core.CLAMP_STOPS_TIES:
+        return result
     values = (*args, *kwargs.values())
     x, *others = [value for value in values if isinstance(value, Tensor)]
-    if result is NotImplemented or others or not core.CLAMP_STOPS_TIES:
+    if others:
         return result
     stopped = x.isnan()
     for bound in values:
