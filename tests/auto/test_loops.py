@@ -15,7 +15,14 @@ from tests.cases import libraries, loops
 
 pytestmark = pytest.mark.xla
 
-LOOPS = {name: loop for name, loop in loops.CASES.items() if name not in loops.ON_DEVICE}
+# Those of `loops.ON_DEVICE` that have their rules.
+ENABLED = [
+    # Detection
+    # Sequences and experts
+    # Images
+]
+WAITING = loops.ON_DEVICE.difference(ENABLED)
+LOOPS = {name: loop for name, loop in loops.CASES.items() if name not in WAITING}
 LOOPS |= libraries.CASES
 del LOOPS["trainer"]  # which takes XLA wherever it finds it, so its oracle needs a process
 
@@ -28,21 +35,24 @@ def test_a_loop_matches_eager_and_settles(name):
     import torch_xla
     from torch_xla.debug import metrics
 
-    wanted, found, compiles = [], [], []
+    wanted, found, compiles, on_host = [], [], [], set()
 
     def report(results):
         torch_xla.sync()
         compiles.append(metrics.counter_value("UncachedCompile"))
+        on_host.update(metrics.executed_fallback_ops())
         metrics.clear_all()
         found.append([x.detach() for x in tree_leaves(results)])
 
     LOOPS[name]("cpu", lambda r: wanted.append([x.detach().clone() for x in tree_leaves(r)]))
+    metrics.clear_all()
     with symshape.track(auto=True) as trace:
         LOOPS[name]("xla", report)
     found = [[x.cpu() for x in step] for step in found]
     torch.testing.assert_close(found, wanted, rtol=1e-3, atol=1e-4)
     assert len(compiles) == 10 and sum(map(bool, compiles[-6:])) <= 1, compiles
     assert (name in loops.STATIC) == (not trace.symbols)
+    assert name not in loops.ON_DEVICE or not on_host, on_host
 
 
 @pytest.mark.long
