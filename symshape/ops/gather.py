@@ -162,7 +162,14 @@ def scatter_with(
     return x.like(fit(op(target, dim, rows, source, *args, **options), x.data.shape))
 
 
-@rule(aten.index_add.default, aten.index_copy.default, aten.index_reduce.default, aten.index_fill)
+def _may_abort(call: Call) -> bool:
+    x, _, _, source = call.args[:4]
+    is_regular = "fill" in call.info.name or source.ndim == x.ndim
+    return call.backend.lacks("index_select") and x.ndim > 0 and is_regular
+
+
+@rule(aten.index_reduce.default)
+@rule(aten.index_add.default, aten.index_copy.default, aten.index_fill, always=_may_abort)
 def index_write(
     op: Argument,
     x: Padded,
@@ -183,6 +190,8 @@ def index_write(
             agree(have, want, message=message)
         source = source.like(fit(source.data, replaced(x.data.shape, dim, len(index.data))))
     rows = safe.for_writing(index, x, dim, wraps=fills)
+    if lacks(x.device, "index_select"):  # these too abort on one of several results of an op
+        rows = rows + 0
     source = source.data if isinstance(source, Padded) else source
     if op is aten.index_reduce.default and lacks(x.device, "index_reduce"):
         op, rows = _scatter_reduce, along(rows.long(), dim, x.ndim).expand(source.shape)

@@ -28,6 +28,11 @@ PROGRAMS = {
     "elu": lambda x: (F.elu(x, 2), F.selu(x), F.celu(x, 0.5), F.elu_(x * 1)),
     "a bound of lower rank": lambda x: (x.clamp_min(x[0] / 2), x.clamp_max(x[1] / 2)),
     "a pool's divisor": lambda x: F.avg_pool2d(matrices(x), 2, 2, 1, True, False, 3),
+    "indices from a sort": lambda x: [
+        y
+        for order in [x[:, 0].sort().indices]
+        for y in (x.index_add(0, order, x), x.index_copy(0, order, x), x.index_fill(0, order, 2))
+    ],
     "batch norm": batch_norms,
     "determinants": lambda x: (torch.logdet(matrices(x)), *torch.linalg.slogdet(matrices(x))),
     "inverses": lambda x: (*torch.linalg.inv_ex(matrices(x)), torch.linalg.pinv(matrices(x))),
