@@ -33,7 +33,15 @@ def _as_vector(index: Padded) -> Padded:
     return index if index.ndim else Padded(index.data.reshape(1))
 
 
-@rule(aten.index_select.default)
+def _may_abort(call: Call) -> bool:
+    """Whether a static call needs its rule, which keeps a sort's own indices from the kernel."""
+    x, _, index, *source = call.args[:4]
+    is_regular = "fill" in call.info.name or all(y.ndim == x.ndim for y in source)
+    is_regular &= x.ndim > 0 and index.dtype in (torch.int32, torch.int64)
+    return is_regular and call.backend.lacks("index_select")
+
+
+@rule(aten.index_select.default, always=_may_abort)
 def index_select(op: OpOverload, x: Padded, dim: int, index: Padded) -> Padded:
     return select_rows(x, wrap_dim(dim, x.ndim), _as_vector(index)) if x.ndim else NotImplemented
 
@@ -160,12 +168,6 @@ def scatter_with(
     rows = safe.for_writing(index, x, dim)
     target = _covering(safe.with_a_spare(x, dim), rows, dim)
     return x.like(fit(op(target, dim, rows, source, *args, **options), x.data.shape))
-
-
-def _may_abort(call: Call) -> bool:
-    x, _, _, source = call.args[:4]
-    is_regular = "fill" in call.info.name or source.ndim == x.ndim
-    return call.backend.lacks("index_select") and x.ndim > 0 and is_regular
 
 
 @rule(aten.index_reduce.default)
