@@ -46,6 +46,7 @@ _LACKING_ON_XLA = frozenset(
         *("huber_loss", "huber_loss_backward", "_ctc_loss", "cdist", "quantile", "searchsorted"),
         *("logcumsumexp", "cummax", "cummin", "scatter_reduce", "index_reduce", "masked_scatter"),
         *("nonzero_static", "addmv", "upsample", "adaptive_avg_pool", "adaptive_max_pool"),
+        *("torchvision::roi_align", "torchvision::_roi_align_backward"),
         "gaussian_nll_loss",  # reads the device, to check the variance
         *("cumsum", "cumprod"),  # accumulate booleans as booleans, and cannot compile if empty
         "scatter",  # is unsafe on a TPU, and spreads a number over its input and not its index

@@ -35,21 +35,31 @@ class Entry:
     routes: list[Route] | None = None  # made from `handlers` on first use
 
 
-ENTRIES: dict[OpInfo, Entry] = collections.defaultdict(Entry)
+# For the ops of other libraries, which may not have been imported yet.
+_BY_NAME: dict[str, Entry] = collections.defaultdict(Entry)
+
+
+class _Entries(dict[OpInfo, Entry]):
+    def __missing__(self, info: OpInfo) -> Entry:
+        return self.setdefault(info, _BY_NAME.get(info.op.name()) or Entry())
+
+
+ENTRIES = _Entries()
 
 # Python-level functions, taken before autograd and before torch asks for plain sizes.
 FUNCTIONS: dict[Func, tuple[Func, ...]] = {}
 
 
-def _functional(ops: Args) -> list[OpInfo]:
-    """Overloads that write and have a functional twin follow that twin."""
-    return [info for info in map(info_of, overloads(*ops)) if not info.functional]
+def _functional(ops: Args) -> list[Entry]:
+    """Overloads that write and have a functional twin follow that twin. A string names one."""
+    infos = map(info_of, overloads(*(op for op in ops if not isinstance(op, str))))
+    named = [_BY_NAME[op] for op in ops if isinstance(op, str)]
+    return named + [ENTRIES[info] for info in infos if not info.functional]
 
 
-def _adder(infos: Sequence[OpInfo], kind: str, always: Test | None = None) -> Callable[[H], H]:
+def _adder(entries: Sequence[Entry], kind: str, always: Test | None = None) -> Callable[[H], H]:
     def register(handler: H) -> H:
-        for info in infos:
-            entry = ENTRIES[info]
+        for entry in entries:
             entry.handlers.setdefault(kind, []).insert(0, handler)
             entry.always += [always] if always else []
             entry.routes = None
@@ -80,13 +90,13 @@ def user_rule(*ops: Argument) -> Callable[[H], H]:
     """A rule from ``register_rule``. A whole op stands for its overloads without ``out=``."""
     named = {id(core.overload_behind(op)) for op in ops}
     infos = map(info_of, overloads(*ops))
-    chosen = [i for i in infos if id(i.op) in named or not (i.outs and i.functional)]
+    chosen = [ENTRIES[i] for i in infos if id(i.op) in named or not (i.outs and i.functional)]
     return _adder(chosen, "user's rule")
 
 
 def intercept(*ops: Argument) -> Callable[[H], H]:
     """``f(op, *args, **kwargs)`` on the tensors as they are, static or not."""
-    return _adder(list(map(info_of, overloads(*ops))), "intercept")
+    return _adder([ENTRIES[info_of(op)] for op in overloads(*ops)], "intercept")
 
 
 def decomposition(*ops: Argument, always: Test | None = None) -> Callable[[H], H]:
@@ -106,8 +116,8 @@ def _torch_decomposition(op: OpOverload, *args: Argument, **kwargs: Argument) ->
 
 def on_the_host(*ops: Argument, when: Test) -> None:
     """Leave calls that the device would get wrong to the fallback, though they are static."""
-    for info in _functional(ops):
-        ENTRIES[info].always.append(when)
+    for entry in _functional(ops):
+        entry.always.append(when)
 
 
 def pointwise(*ops: Argument) -> None:
@@ -120,8 +130,8 @@ def annotation(*ops: Argument) -> Callable[[H], H]:
     """``f(op, *args, **kwargs)`` gives the ``Values`` of each integer result, or None."""
 
     def register(annotate: H) -> H:
-        for info in _functional(ops):
-            ENTRIES[info].annotate = annotate
+        for entry in _functional(ops):
+            entry.annotate = annotate
         return annotate
 
     return register

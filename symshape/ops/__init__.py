@@ -16,6 +16,7 @@ from symshape.ops import (  # noqa: F401
     copies,
     counting,
     ctc,
+    detection,
     distances,
     division,
     dropout,
