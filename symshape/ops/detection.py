@@ -21,7 +21,7 @@ from symshape.runtime.capacity import reserve
 from symshape.runtime.checks import require
 from symshape.runtime.sizes import is_free_to_read, on_device
 from symshape.runtime.symbols import new_symbol
-from symshape.symbolic.terms import Dim, Term, eq, minimum
+from symshape.symbolic.terms import Dim, eq, minimum
 from symshape.tensors.known import Values
 from symshape.tensors.padded.broadcast import agree
 from symshape.tensors.padded.compact import positions, running_total, take_rows
@@ -76,7 +76,7 @@ def _grid(
         wanted = wanted.masked_fill(~wanted.isfinite(), 0).clamp(min=0).long()
         samples = Padded(wanted, (rois.sizes[0], 1, 1)).filled(0)
         starts = start + backend.indices(count, where).reshape(shape) * extent
-        end = on_device(length, where) if type(length) is Term else samples.new_full((), length)
+        end = samples.new_full((), length) if isinstance(length, int) else on_device(length, where)
         axes += [starts, extent, samples, end]
         counts.append(samples)
     height, width = images.data.shape[2:]

@@ -18,6 +18,7 @@ pytestmark = pytest.mark.xla
 # Those of `loops.ON_DEVICE` that have their rules.
 ENABLED = [
     # Detection
+    *("suppress_and_align", "two_stage_detector"),
     # Sequences and experts
     # Images
 ]
@@ -25,11 +26,12 @@ WAITING = loops.ON_DEVICE.difference(ENABLED)
 LOOPS = {name: loop for name, loop in loops.CASES.items() if name not in WAITING}
 LOOPS |= libraries.CASES
 del LOOPS["trainer"]  # which takes XLA wherever it finds it, so its oracle needs a process
+LONG = {*libraries.CASES, "two_stage_detector"}
 
 
 @pytest.mark.parametrize(
     "name",
-    [pytest.param(name, marks=[pytest.mark.long] * (name in libraries.CASES)) for name in LOOPS],
+    [pytest.param(name, marks=[pytest.mark.long] * (name in LONG)) for name in LOOPS],
 )
 def test_a_loop_matches_eager_and_settles(name):
     import torch_xla
