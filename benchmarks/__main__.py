@@ -1,6 +1,6 @@
 import torch_xla
 
-from benchmarks import long_runs, overhead, workloads
+from benchmarks import detection, long_runs, overhead, workloads
 from benchmarks.measuring import print_table
 
 TARGETS = {
@@ -12,12 +12,13 @@ TARGETS = {
     "static step, inside / outside": "at most 1.15",
     "ten times the ops": "at most 12",
     "ten times the symbols": "at most 12",
+    "ten times the boxes, compile time": "under 3",
     "MB gained in a long run": "at most 10",
 }
 
 torch_xla.device()
 ratios = workloads.run() | overhead.per_op() | overhead.static_model() | overhead.scaling()
-ratios |= long_runs.run()
+ratios |= detection.run() | long_runs.run()
 print_table(
     ("ratio", "measured", "target"), [(name, ratios[name], TARGETS[name]) for name in TARGETS]
 )

@@ -17,18 +17,21 @@ from symshape.auto.mode import auto_block
 from symshape.dispatch import native, registry
 from symshape.dispatch.reentry import resumed
 from symshape.dispatch.registry import H
+from symshape.errors import SymShapeError
 from symshape.layouts.public import Layout, published
+from symshape.ops._kit.ranges import is_whole
 from symshape.ops._kit.true_size import plain_copy
 from symshape.ops.inputs import dynamic
 from symshape.runtime import checks
-from symshape.runtime.context import here
+from symshape.runtime.context import active, here, is_tracking
 from symshape.runtime.numbers import SYMBOLIC
 from symshape.runtime.options import MAX_BUFFER_BYTES, Options
-from symshape.runtime.sizes import bounds_of, to_term
+from symshape.runtime.sizes import bounds_of, on_device, to_term
+from symshape.runtime.symbols import new_symbol
 from symshape.runtime.symint import is_ours
 from symshape.runtime.trace import Trace
 from symshape.symbolic.intervals import Interval
-from symshape.symbolic.terms import to_sympy
+from symshape.symbolic.terms import Dim, maximum, to_sympy
 from symshape.tensors.padded.value import Padded
 from symshape.tensors.tensor import Reentrant, layout_of
 
@@ -130,3 +133,23 @@ def register_rule(*ops: Argument) -> Callable[[H], H]:
     if not ops:
         raise TypeError("register_rule() needs at least one op")
     return registry.user_rule(*ops)
+
+
+def new_size(count: Tensor, *, max: Dim, min: Dim = 0) -> Dim:
+    """In a rule, a symbol for the 0-d integer tensor ``count``, to use in a ``Padded``'s sizes.
+
+    ``min`` and ``max`` are numbers or terms. They are inclusive, and are checked on the device.
+    """
+    if active() is None or is_tracking():
+        raise SymShapeError(
+            "new_size() is for rules given to register_rule. Elsewhere, "
+            "count.item() gives a SymInt under track(scalars=True)."
+        )
+    if not isinstance(count, Tensor) or count.ndim or not is_whole(count):
+        raise SymShapeError("new_size() takes a 0-d integer tensor, such as mask.sum()")
+    count, min = count.long(), maximum(min, 0)
+    low, high = (on_device(limit, count.device) for limit in (min, max))
+    checks.require_all((count >= low) & (count <= high), f"a size is outside [{min}, {max}]")
+    # Until that check is read, what follows relies on the bounds.
+    within = count.clamp(min=low).clamp(max=high)
+    return new_symbol(within, "new_size", "a size that a rule made", min, max)

@@ -1,7 +1,7 @@
 """The way for any op with no rule: read the sizes, and run it on tensors of the true size.
 
-For a device that would compile it for each new size, it runs on the host. Results get the symbolic
-sizes of the inputs back, so that what follows does not compile again either.
+For a device that would compile it for each new size, it runs on the host. Results get symbolic
+sizes back, so that what follows does not compile again either.
 """
 
 from __future__ import annotations
@@ -13,7 +13,7 @@ from symshape._compat import backend, core
 from symshape._compat.backend import backend_of
 from symshape._compat.core import Argument, Result
 from symshape._compat.trees import leaves, map_values, tensors_in
-from symshape.dispatch import probe
+from symshape.dispatch import probe, result_sizes
 from symshape.dispatch.call import Call
 from symshape.dispatch.results import allocate
 from symshape.layouts.layout import Sizes, dense, dense_order, mapped
@@ -77,7 +77,7 @@ def run(call: Call) -> Result:
             raise refusal(f"calls {info.op}, which cannot resize its output here.\nLeave out= out.")
         store(target, padded(copy, layout_of(target).sizes))
         originals[id(copy)] = target
-    sizes = iter(_symbolic_sizes(call, tensors_in(returned), dynamic))
+    sizes = iter(result_sizes.of(call, tensors_in(returned), dynamic, home))
 
     def wrapped(value: Argument) -> Argument:
         if not isinstance(value, Tensor):
@@ -103,18 +103,3 @@ def _with_gaps(result: Tensor, where: torch.device) -> Tensor:
     memory = backend.move(storage_of(result).buffer, where)
     storage = Storage(memory, dense(tuple(memory.shape)))
     return wrap(storage, layout_of(result), result.dtype)
-
-
-def _symbolic_sizes(call: Call, results: list[Tensor], dynamic: list[Term]) -> list[Sizes]:
-    """Any term with the right value would be correct. The meta kernel says which will stay so."""
-    guesses = probe.sizes(call) if dynamic else None
-    static = {n for t in call.tensors for n in layout_of(t).sizes if type(n) is int}
-    by_value = {peek(n): n for n in reversed(dynamic) if n.kind is int and peek(n) not in static}
-    found = []
-    for number, result in enumerate(results):
-        shape = () if result.is_nested else tuple(result.shape)
-        if guesses and len(guesses) == len(results) and len(guesses[number]) == len(shape):
-            found.append(tuple(g if peek(g) == n else n for g, n in zip(guesses[number], shape)))
-        else:
-            found.append(tuple(by_value.get(n, n) if n > 1 else n for n in shape))
-    return found

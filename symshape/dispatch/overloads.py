@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -25,10 +26,14 @@ class OpInfo:
     is_pointwise: bool
     is_composite: bool
     depends_on_data: bool  # for its output's size, or for a Python value
+    is_foreign: bool  # it is another library's, and takes only tensors and plain values
     functional: OpInfo | None  # its twin that writes to nothing
 
 
 _BATCH_NORMS = {f"aten::{kind}_batch_norm" for kind in ("native", "cudnn", "miopen")}
+_PLAIN_TYPE = re.compile(
+    r"(List\[|Optional\[)*(Tensor|int|float|complex|bool|number|str|Device|Generator)\]*"
+)
 
 _infos: dict[int, OpInfo] = {}  # by id, because an op's own hash runs in Python
 
@@ -52,6 +57,7 @@ def _inspect(op: OpOverload) -> OpInfo:
         torch.Tag.pointwise in tags,
         core.is_composite(op),
         bool(tags & {torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output}),
+        op.namespace != "aten" and all(_PLAIN_TYPE.fullmatch(arg.type) for arg in arguments),
         info_of(twin) if twin else None,
     )
 

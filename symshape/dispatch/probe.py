@@ -16,10 +16,12 @@ import torch
 from torch import Tensor
 
 from symshape._compat.backend import unobserved
-from symshape._compat.core import Args, Argument, OpOverload
+from symshape._compat.core import Args, Argument, Func, OpOverload
+from symshape._compat.fakes import fake_kernel
 from symshape._compat.trees import leaves, map_values, tensors_in
 from symshape.dispatch.call import Call
 from symshape.layouts.layout import Layout, Sizes, dense, dense_order, mapped
+from symshape.runtime.capacity import capacities_of
 from symshape.runtime.numbers import SYMBOLIC
 from symshape.runtime.sizes import facts, to_term
 from symshape.symbolic import prover, terms
@@ -60,7 +62,7 @@ class Outcome(NamedTuple):
     dtype: torch.dtype
 
 
-def _signature(call: Call, numbers: _Maker) -> _Signature:
+def signature_of(call: Call, numbers: _Maker = lambda number: number) -> _Signature:
     """The arguments, hashable and with no data."""
 
     def freeze(value: Argument) -> Argument:
@@ -98,7 +100,7 @@ def _any_number(value: Argument) -> Argument:
 
 
 def _run(
-    op: OpOverload, signature: _Signature, where: str, tensor: _Maker, number: _Maker
+    op: Func, signature: _Signature, where: str, tensor: _Maker, number: _Maker
 ) -> list[Tensor] | None:
     """The op's results for stand-ins, or None if it rejects them."""
 
@@ -109,7 +111,7 @@ def _run(
             return torch.device(where) if value.kind is torch.device else number(value.value)
         return value and list(map(thaw, value)) if value != () else []
 
-    is_random = torch.Tag.nondeterministic_seeded in op.tags
+    is_random = torch.Tag.nondeterministic_seeded in getattr(op, "tags", ())
     with unobserved(), warnings.catch_warnings(), torch.random.fork_rng([], enabled=is_random):
         warnings.simplefilter("ignore")
         args, kwargs = thaw(signature[0]), {name: thaw(value) for name, value in signature[1]}
@@ -216,7 +218,7 @@ def results(call: Call, dtypes: bool = False) -> tuple[Outcome, ...] | None:
         regular = call.row_major and call.kwargs.get("memory_format") not in _CHANNELS_LAST
         if regular and (not info.name.startswith(_IRREGULAR) or _few_indices(call)):
             return None
-    signature = _signature(call, _any_number if info.is_pointwise else _any_real)
+    signature = signature_of(call, _any_number if info.is_pointwise else _any_real)
     if info.name == "aten::_fft_c2r":  # which trusts its length, so that has to shrink too
         signature = (*signature[0][:3], _Value(1 if call.args[3] == 1 else 2, int)), signature[1]
     return _results(info.op, signature, info.is_pointwise, torch.get_default_dtype())
@@ -235,7 +237,7 @@ def _sizes(
     dynamic = list(dict.fromkeys(entry for entry in entries if type(entry) is Term))
     first = {n: next(m for m in dynamic if m is n or prover.holds(eq(n, m), near)) for n in dynamic}
     runs = []
-    for start, step in ((120, 24), (168, 48)):
+    for start, step, unknown in ((120, 24, 2), (168, 48, 3)):
         values = {n: start + step * dynamic.index(first[n]) for n in dynamic}
 
         def number(value: Argument, values: dict[Term, int] = values) -> Argument:
@@ -245,7 +247,8 @@ def _sizes(
             shape = map_values(number, operand.layout.sizes)
             return torch.empty(shape, dtype=operand.dtype, device="meta")
 
-        if (found := _run(op, signature, "meta", meta, number)) is None:
+        kernel = fake_kernel(op, lambda most, n=unknown: n) or op  # type: ignore[misc]
+        if (found := _run(kernel, signature, "meta", meta, number)) is None:
             return None
         runs.append((values, found))
     (low, small), (high, large) = runs
@@ -258,7 +261,23 @@ def _sizes(
 
 def sizes(call: Call) -> tuple[Sizes, ...] | None:
     """Each result's sizes: an int, an input's size, or None. None if the meta kernel fails."""
-    signature = _signature(call, _any_real)
+    signature = signature_of(call, _any_real)
     symbols = frozenset().union(*(layout_of(tensor).symbols for tensor in call.tensors))
     symbols |= terms.symbols_of(number.value for number in leaves(signature, _Value))
     return _sizes(call.info.op, signature, facts(symbols))
+
+
+def declared_limits(call: Call) -> list[int | None]:
+    """For each data-dependent size that the op's fake kernel asks for, its most, if it says."""
+    limits: list[int | None] = []
+
+    def choose(most: int | None) -> int:
+        limits.append(most)
+        return 2
+
+    def meta(operand: _Operand) -> Tensor:
+        return torch.empty(capacities_of(operand.layout.sizes), dtype=operand.dtype, device="meta")
+
+    if kernel := fake_kernel(call.info.op, choose):
+        _run(kernel, signature_of(call), "meta", meta, lambda n: evaluate(n, lambda _: 1009))
+    return limits

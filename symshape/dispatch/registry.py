@@ -18,6 +18,7 @@ from symshape._compat.hooks import hook
 from symshape._compat.names import functions
 from symshape.dispatch.call import Call
 from symshape.dispatch.overloads import OpInfo, info_of, overloads
+from symshape.dispatch.result_sizes import depends_on_data
 from symshape.runtime.context import is_tracking, using
 
 H = TypeVar("H", bound=Func)
@@ -41,7 +42,8 @@ _BY_NAME: dict[str, Entry] = collections.defaultdict(Entry)
 
 class _Entries(dict[OpInfo, Entry]):
     def __missing__(self, info: OpInfo) -> Entry:
-        return self.setdefault(info, _BY_NAME.get(info.op.name()) or Entry())
+        always: list[Test] = [depends_on_data] if info.is_foreign else []
+        return self.setdefault(info, _BY_NAME.get(info.op.name()) or Entry(always=always))
 
 
 ENTRIES = _Entries()

@@ -100,6 +100,9 @@ _WAYS = (
     _Way("decomposition", _needs_rule, rules.run_decomposition),
     _Way("static write", _is_static, mutation.run_static, _writes),
     _Way(
+        "static, watched", _is_static, rules.run_watched, lambda i: i.is_foreign and not i.written
+    ),
+    _Way(
         "static",
         _is_static,
         rules.run_static,

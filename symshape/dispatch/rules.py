@@ -9,7 +9,7 @@ from torch import Tensor
 from symshape._compat import core
 from symshape._compat.core import Func, Result
 from symshape._compat.trees import leaves, map_values, tensors_in
-from symshape.dispatch import mutation, probe
+from symshape.dispatch import mutation, probe, result_sizes
 from symshape.dispatch.call import Call
 from symshape.dispatch.results import finish
 from symshape.errors import SymShapeError
@@ -69,6 +69,13 @@ def run_decomposition(decomposition: Func, call: Call) -> Result:
     inputs = [t._storage.buffer if type(t) is Tracked else t for t in call.tensors]
     padded = map_values(lambda value: unwrap(value) if isinstance(value, Tensor) else value, result)
     return finish(call, padded, inputs)
+
+
+def run_watched(call: Call) -> Result:
+    """Another library's op, whose sizes may turn out to depend on data."""
+    result = run_static(call)
+    result_sizes.note_static(call, tensors_in(result))
+    return result
 
 
 def run_static(call: Call) -> Result:
