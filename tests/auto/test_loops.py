@@ -11,7 +11,7 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 import symshape
-from tests.cases import libraries, loops
+from tests.cases import detectors, libraries, loops
 
 pytestmark = pytest.mark.xla
 
@@ -24,9 +24,9 @@ ENABLED = [
 ]
 WAITING = loops.ON_DEVICE.difference(ENABLED)
 LOOPS = {name: loop for name, loop in loops.CASES.items() if name not in WAITING}
-LOOPS |= libraries.CASES
+LOOPS |= libraries.CASES | detectors.CASES
 del LOOPS["trainer"]  # which takes XLA wherever it finds it, so its oracle needs a process
-LONG = {*libraries.CASES, "two_stage_detector"}
+LONG = {*libraries.CASES, *detectors.CASES, "two_stage_detector"}
 
 
 @pytest.mark.parametrize(
@@ -54,7 +54,7 @@ def test_a_loop_matches_eager_and_settles(name):
     torch.testing.assert_close(found, wanted, rtol=1e-3, atol=1e-4)
     assert len(compiles) == 10 and sum(map(bool, compiles[-6:])) <= 1, compiles
     assert (name in loops.STATIC) == (not trace.symbols)
-    assert name not in loops.ON_DEVICE or not on_host, on_host
+    assert name not in {*loops.ON_DEVICE, *detectors.CASES} or not on_host, on_host
 
 
 @pytest.mark.long
