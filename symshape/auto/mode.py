@@ -40,6 +40,8 @@ _QUERIES = {
     *("is_contiguous", "is_floating_point", "is_complex", "element_size", "storage_offset"),
     *("untyped_storage", "register_hook", "requires_grad_", "_set_grad_enabled", "device"),
 }
+# The modules of methods that only pass calls on.
+_PASSING_ON = Tracked.__module__, core.OpOverload.__module__
 
 
 @contextlib.contextmanager
@@ -63,7 +65,7 @@ def auto_block(options: Options, watch: bool = False) -> Iterator[Trace]:
 
 def _caller(frame: FrameType) -> FrameType | None:
     """The program's frame that makes a call. None if the call is symshape's own."""
-    if frame.f_globals.get("__name__") == Tracked.__module__:  # whose methods only pass calls on
+    if frame.f_globals.get("__name__") in _PASSING_ON:
         frame = frame.f_back or frame
     return None if is_our_file(frame.f_code.co_filename) else frame
 

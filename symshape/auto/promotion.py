@@ -36,6 +36,7 @@ _LONGEST_LIST = 64  # a longer one is data
 _DIMENSIONS = {"dim", "dims", "axis", "device", "dim0", "dim1", "dim2", "start_dim", "end_dim"}
 _FROM_DATA = {"tensor", "as_tensor", "asarray", "new_tensor"}
 _FILLING = {"full", "full_like", "new_full"}
+_FROM_SIZES = {"zeros", "ones", "empty", "rand", "randn"}
 _GROWING = {"cat", "concat", "concatenate", "hstack", "vstack", "column_stack", "pad"}
 
 # Tensors that a call in a block returned. All others have arrived from outside.
@@ -123,6 +124,9 @@ class Promotion:
             is_same = all(map(operator.is_, items, value))
             return value if is_same else items if kind is list else tuple(items)
         position = next(self.positions)
+        if kind is Tensor and self._is_a_size(value):
+            with untracked():
+                kind, value = int, int(value)
         if kind in (int, HostInt, SymInt):
             meaning = f"an argument of {self.name.strip('_')} that varies"
             found = self._own(position, to_term(value), meaning)
@@ -132,6 +136,11 @@ class Promotion:
             padded = self._tensor(position, indices)
             return value if padded is indices else padded
         return self._tensor(position, value) if kind is Tensor else value
+
+    def _is_a_size(self, x: Tensor) -> bool:
+        """As the first of a packed sequence's batch sizes is, for the state of an ``nn.LSTM``."""
+        is_the_hosts = x.is_cpu and self.where.type != "cpu"
+        return self.name in _FROM_SIZES and is_the_hosts and not x.ndim and x.dtype == torch.int64
 
     def _own(self, key: Hashable, size: Dim, meaning: str) -> Dim:
         """``size``, or if it varies here, a symbol for it."""
