@@ -47,6 +47,7 @@ _LACKING_ON_XLA = frozenset(
         *("logcumsumexp", "cummax", "cummin", "scatter_reduce", "index_reduce", "masked_scatter"),
         *("nonzero_static", "addmv", "upsample", "adaptive_avg_pool", "adaptive_max_pool"),
         *("torchvision::roi_align", "torchvision::_roi_align_backward"),
+        *("histc", "_grouped_mm"),
         "gaussian_nll_loss",  # reads the device, to check the variance
         *("cumsum", "cumprod"),  # accumulate booleans as booleans, and cannot compile if empty
         "scatter",  # is unsafe on a TPU, and spreads a number over its input and not its index
@@ -64,6 +65,7 @@ _LACKING_ON_XLA = frozenset(
         "native_batch_norm",  # keeps a biased running variance, and has no backward in evaluation
         "float16 totals",  # counts and squares overflow, where eager's kernels widen
         "max_pool",  # asserts while functionalization is held back
+        "rnn",  # unrolls recurrent layers, and so compiles each step of a sequence
         "einsum",  # its autograd kernel cannot take a tracked tensor
         *("native_layer_norm", "scaled_dot_product_attention"),  # are split up with plain sizes
     )

@@ -39,14 +39,25 @@ def labelled(x: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 def run(build: Func, dtype: torch.dtype, operands: list[Tensor], *constants: Hashable) -> Tensor:
+    return run_all(build, dtype, operands, *constants)[0]
+
+
+def run_all(
+    build: Func, dtype: torch.dtype, operands: list[Tensor], *constants: Hashable
+) -> list[Tensor]:
+    """``run``, for a computation that may give a tuple."""
     kinds = tuple((x.shape, x.dtype, x.device) for x in operands)
-    result = xla.run_computation(build.__name__, operands, _built(build, kinds, constants))
-    return labelled(core.from_functional(result) if core.is_functional(result) else result, dtype)
+    results = xla.run_computation(build.__name__, operands, _built(build, kinds, constants))
+    return [
+        labelled(core.from_functional(x) if core.is_functional(x) else x, dtype) for x in results
+    ]
 
 
-def define(schema: str, kernel: Func) -> Argument:
+def define(schema: str, kernel: Func, elsewhere: Func | None = None) -> Argument:
     name = _library.define(schema)
     _library.impl(name, kernel, "XLA")
+    if elsewhere:
+        _library.impl(name, elsewhere, "CompositeExplicitAutograd")
     return getattr(torch.ops.symshape, name).default
 
 

@@ -29,7 +29,8 @@ class _Depth(threading.local):
 
 
 _hooks: dict[str, list[_Hook]] = {}  # by module
-_replaced: dict[str, list[tuple[str, Func, Func]]] = {}  # by module: name, original and stand-in
+# By module: an owner, the name in it, the original and the stand-in.
+_replaced: dict[str, list[tuple[object, str, Func, Func]]] = {}
 _threads: set[int] = set()
 _depth = _Depth()
 _lock = threading.RLock()
@@ -38,8 +39,9 @@ _lock = threading.RLock()
 def hook(module: str, *names: str, on_any_thread: bool = False) -> Callable[[H], H]:
     """``f(original, *args, **kwargs)`` in place of a module's functions, where it has them.
 
-    Only callers that look the name up in the module get it. ``on_any_thread`` is for work that a
-    library does on a thread of its own, while the user's has a block open.
+    Only callers that look the name up in the module get it. A method is named with its class.
+    ``on_any_thread`` is for work that a library does on a thread of its own, while the user's has
+    a block open.
     """
 
     def register(handler: H) -> H:
@@ -74,19 +76,19 @@ def catch_up() -> None:
                 continue
             _replaced[path] = []
             for hook in _hooks[path]:
-                if original := getattr(module, hook.name, None):
+                kind, _, name = hook.name.rpartition(".")
+                owner = getattr(module, kind, None) if kind else module
+                if original := getattr(owner, name, None):
                     stand_in = _stand_in(original, hook)
-                    _replaced[path].append((hook.name, original, stand_in))
-                    setattr(module, hook.name, stand_in)
+                    _replaced[path].append((owner, name, original, stand_in))
+                    setattr(owner, name, stand_in)
 
 
 def _restore() -> None:
     while _replaced:
-        path, replaced = _replaced.popitem()
-        names = vars(sys.modules[path])
-        for name, original, stand_in in reversed(replaced):
-            if names.get(name) is stand_in:  # or else someone has put their own over it
-                names[name] = original
+        for owner, name, original, stand_in in reversed(_replaced.popitem()[1]):
+            if vars(owner).get(name) is stand_in:  # or else someone has put their own over it
+                setattr(owner, name, original)
 
 
 @contextlib.contextmanager

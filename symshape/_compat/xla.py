@@ -12,7 +12,7 @@ from typing import Any, TypeAlias
 
 import torch
 
-from symshape._compat.core import Argument, Func
+from symshape._compat.core import Argument, Func, Result
 from symshape._compat.names import private
 
 
@@ -72,8 +72,25 @@ def builder() -> Any:
     return importlib.import_module("torch_xla.core.xla_builder")
 
 
-def run_computation(name: str, operands: Sequence[torch.Tensor], computation: Op) -> torch.Tensor:
-    return _binding("_xla_user_computation")(f"symshape::{name}", operands, computation)[0]
+def run_computation(name: str, operands: Sequence[torch.Tensor], computation: Op) -> Result:
+    return _binding("_xla_user_computation")(f"symshape::{name}", operands, computation)
+
+
+def lowered(function: Func, shapes: Sequence[Argument]) -> tuple[Func, list[Argument]]:
+    """Torch code from tensors to several, as a function of the builder's ops, and their shapes."""
+    blanks = [_binding("_xla_create_placeholder_tensor")(shape.shape) for shape in shapes]
+    results, context = function(*blanks), _binding("lowering.LoweringContext")()
+    context.build(results)
+    computation = builder().computation_from_module_proto(function.__name__, context.hlo())
+    places = {context.tensor_parameter_id(blank): at for at, blank in enumerate(blanks)}
+    places.pop(-1, None)  # of those that are not used
+
+    def call(*ops: Op) -> list[Op]:
+        called = builder().Op.call(computation, [ops[places[n]] for n in sorted(places)])
+        return [called.get_tuple_element(at) for at in range(count)]
+
+    count = len(results)
+    return call, builder().tensor_shape(results)
 
 
 def dimension_size(tensor: torch.Tensor, dim: int) -> torch.Tensor:

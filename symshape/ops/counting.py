@@ -10,7 +10,7 @@ from torch import Tensor
 from symshape._compat import backend
 from symshape._compat.core import Argument, OpOverload, Result
 from symshape._compat.names import aten
-from symshape.dispatch.registry import annotation, rule, unconditionally
+from symshape.dispatch.registry import annotation, rule, unconditionally, where_lacking
 from symshape.dispatch.results import Ordered
 from symshape.layouts.views import wrap_dim
 from symshape.ops._kit.broadcasting import broadcast_to
@@ -176,11 +176,35 @@ def repeat_interleave(op: OpOverload, repeats: Padded, output_size: Dim | None =
     )
 
 
-@rule(aten.histc.default)
+@rule(aten.histc.default, always=where_lacking)
 def histc(op: OpOverload, x: Padded, bins: int = 100, low: float = 0, high: float = 0) -> Padded:
-    """NaN falls in no bin of a range that is given."""
-    known = low != high and x.dtype.is_floating_point
-    return op(x.filled(math.nan), bins, low, high) if known else NotImplemented
+    """Integers, which the CPU refuses, are binned exactly elsewhere, as CUDA bins them."""
+    is_real = x.dtype.is_floating_point
+    takes = is_real or not (x.data.is_cpu or x.dtype.is_complex or x.dtype == torch.bool)
+    if not takes or bins <= 0 or not -math.inf < low <= high < math.inf:
+        return NotImplemented
+    values = x if is_real else x.like(x.data.long())
+    if low < high:
+        least, most = (values.data.new_full((), edge) for edge in (low, high))
+    else:
+        least, most = _extremes(values)
+    scaled, width = (values.data - least) * bins, most - least
+    places = (scaled / width).long() if is_real else backend.divide(scaled, width.clamp(min=1))
+    inside = x.like((values.data >= least) & (values.data <= most)).filled(False).flatten()
+    places = places.flatten().clamp(0, bins - 1)
+    return Padded(places.new_zeros(bins).index_add(0, places, inside.long()).to(x.dtype))
+
+
+def _extremes(x: Padded) -> tuple[Tensor, Tensor]:
+    """The range of a histogram that is given none."""
+    if not x.data.numel():
+        return x.data.new_full((), -1), x.data.new_full((), 1)
+    data = x.filled(x.filled(0).flatten()[0])  # a true entry, unless there is none
+    if x.dtype.is_floating_point:
+        require_all(data.isfinite(), "torch.histc: the range of the input is not finite")
+    least, most = data.min(), data.max()
+    margin = (least == most).to(x.dtype)
+    return least - margin, most + margin
 
 
 @composite("repeat_interleave")

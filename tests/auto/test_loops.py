@@ -20,13 +20,18 @@ ENABLED = [
     # Detection
     *("suppress_and_align", "two_stage_detector"),
     # Sequences and experts
+    "lstm_over_a_varying_length",
+    "packed_sequences",
+    "sequences_split_and_padded",
+    "default_mixture_of_experts",
     # Images
 ]
 WAITING = loops.ON_DEVICE.difference(ENABLED)
 LOOPS = {name: loop for name, loop in loops.CASES.items() if name not in WAITING}
 LOOPS |= libraries.CASES | detectors.CASES
 del LOOPS["trainer"]  # which takes XLA wherever it finds it, so its oracle needs a process
-LONG = {*libraries.CASES, *detectors.CASES, "two_stage_detector"}
+ON_DEVICE = {*loops.ON_DEVICE, *libraries.ON_DEVICE, *detectors.CASES}
+LONG = {*libraries.CASES, *detectors.CASES, "two_stage_detector", "default_mixture_of_experts"}
 
 
 @pytest.mark.parametrize(
@@ -54,7 +59,7 @@ def test_a_loop_matches_eager_and_settles(name):
     torch.testing.assert_close(found, wanted, rtol=1e-3, atol=1e-4)
     assert len(compiles) == 10 and sum(map(bool, compiles[-6:])) <= 1, compiles
     assert (name in loops.STATIC) == (not trace.symbols)
-    assert name not in {*loops.ON_DEVICE, *detectors.CASES} or not on_host, on_host
+    assert name not in ON_DEVICE or not on_host, on_host
 
 
 @pytest.mark.long

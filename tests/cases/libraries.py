@@ -6,6 +6,7 @@ from torch import nn
 from tests.cases.loops import boxes, built, padded_tokens, steps, tiny_text_config, train
 
 CASES = {}
+ON_DEVICE = {"experts_with_a_shared_one", "tagger_over_batches_of_sentences"}
 
 
 def case(loop):
@@ -71,6 +72,31 @@ def gpt2_decoded_by_hand(device, report):
                 cache, best = output.past_key_values, output.logits[0, -1].argmax().item()
                 tokens.append(torch.tensor([[best]], device=device))
         report(output.logits.log_softmax(-1))
+
+
+@case
+def experts_with_a_shared_one(device, report):
+    import transformers as T
+
+    sizes = {"num_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size": 16, "shared_expert_intermediate_size": 16}
+    model = built(lambda: T.Qwen2MoeForCausalLM(tiny_text_config(T.Qwen2MoeConfig, **sizes)), device)
+    for n in steps():
+        batch = {name: x.to(device) for name, x in padded_tokens(n).items()}
+        report(train(model, model(**batch, labels=batch["input_ids"], output_router_logits=True).loss))
+
+
+@case
+def tagger_over_batches_of_sentences(device, report):
+    """The number of sentences varies too. `nn.GRU` is torch_xla's own class, once that is imported."""
+    rnn, gru = nn.utils.rnn, nn.modules.rnn.GRU if device == "cpu" else nn.GRU
+    model = built(lambda: nn.ModuleList([nn.Embedding(9, 4), nn.LSTM(4, 3, bidirectional=True), gru(6, 2, 2)]), device)
+    for n in steps():
+        sentences = [torch.randint(9, (length,)) for length in (*torch.randint(1, 9, (n // 4,)), n // 2 + 1)]
+        words = model[0](rnn.pad_sequence(sentences).to(device))
+        packed = rnn.pack_padded_sequence(words, list(map(len, sentences)), enforce_sorted=False)
+        outputs, last = model[2](model[1](packed)[0])
+        tags, lengths = rnn.pad_packed_sequence(outputs, batch_first=True)
+        report(train(model, (tags.sum(1) / lengths.to(device)[:, None] * last[-1]).mean()))
 
 
 def generating(**options):

@@ -75,7 +75,7 @@ def _resize(x: Tensor, sizes: Sequence[Size], fill: Tensor | None) -> Tensor:
 
 def resize(x: Tensor, sizes: Sequence[int]) -> Tensor:
     """A copy of ``x`` under other sizes that are equal to its own."""
-    return _Resize.apply(x, list(sizes), None)
+    return _resize(x, list(sizes), None)
 
 
 def at_capacity(x: Tensor, fill: Tensor | None = None, sizes: Sequence[Size] = ()) -> Tensor:
