@@ -48,10 +48,12 @@ _LACKING_ON_XLA = frozenset(
         *("nonzero_static", "addmv", "upsample", "adaptive_avg_pool", "adaptive_max_pool"),
         *("torchvision::roi_align", "torchvision::_roi_align_backward"),
         *("histc", "_grouped_mm"),
+        *("im2col", "col2im", "grid_sampler", "_fft_r2c", "_weight_norm", "unfold_backward"),
         "gaussian_nll_loss",  # reads the device, to check the variance
         *("cumsum", "cumprod"),  # accumulate booleans as booleans, and cannot compile if empty
         "scatter",  # is unsafe on a TPU, and spreads a number over its input and not its index
         *("div", "floor_divide"),  # take integers through float32
+        "complex abs",  # keeps the complex dtype
         "fill",  # reads a value that is a tensor
         "index_select",  # aborts the process if the indices come from topk
         "count_nonzero",  # keeps the input's dtype, and mistakes the dimensions

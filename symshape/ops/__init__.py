@@ -5,6 +5,7 @@ Few functions have handlers in two families. Where one has, the family named lat
 
 from symshape.ops import (  # noqa: F401
     activations,
+    adaptive_pooling,
     attention,
     autograd,
     batch_norm,
@@ -35,6 +36,7 @@ from symshape.ops import (  # noqa: F401
     memory,
     optimizers,
     padding,
+    patches,
     pointwise,
     pooling,
     products,
@@ -53,5 +55,6 @@ from symshape.ops import (  # noqa: F401
     subscripts,
     transforms,
     views,
+    warping,
     xla_functions,
 )

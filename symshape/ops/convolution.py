@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from symshape._compat.core import Argument, OpOverload, Result
@@ -12,6 +13,9 @@ from symshape._compat.names import aten
 from symshape._compat.trees import leaves
 from symshape.dispatch.registry import rule
 from symshape.layouts.layout import Sizes
+from symshape.layouts.views import wrap_dim
+from symshape.ops._kit.composite import composite, dynamic_or_lacking
+from symshape.ops._kit.dtypes import widened
 from symshape.runtime.capacity import reserve
 from symshape.runtime.checks import require
 from symshape.symbolic.terms import Dim, Term
@@ -112,3 +116,12 @@ def convolution_backward(
         Padded(data).resized(sizes) if wanted else None
         for data, sizes, wanted in zip(grads, given, options[-1])
     ]
+
+
+@composite("torch._weight_norm", when=dynamic_or_lacking("_weight_norm"))
+def weight_norm(v: Tensor, g: Tensor, dim: int = 0) -> Tensor:
+    """A ``dim`` of -1 stands for none."""
+    others = [d for d in range(v.dim()) if dim == -1 or d != wrap_dim(dim, v.dim())]
+    wide = widened(v)
+    norms = torch.linalg.vector_norm(wide, dim=others, keepdim=True) if others else wide.abs()
+    return (wide * (g / norms)).to(torch.result_type(v, g))

@@ -1,4 +1,4 @@
-"""Fourier transforms on zero-filled buffers.
+"""Fourier transforms and spectrograms, on zero-filled buffers.
 
 That serves dynamic dimensions that are not transformed, and those that are given a static length,
 to which eager too would pad them with zeros.
@@ -6,16 +6,27 @@ to which eager too would pad them with zeros.
 
 from __future__ import annotations
 
+import functools
+import math
 from typing import Any
 
+import torch
+import torch.nn.functional as F
 from torch import Tensor
 
-from symshape._compat.backend import backend_of
-from symshape._compat.core import Argument, Func, Result
-from symshape.dispatch.registry import function
+from symshape._compat import backend, core
+from symshape._compat.backend import backend_of, lacks, unobserved
+from symshape._compat.core import Argument, Func, OpOverload, Result
+from symshape._compat.names import aten
+from symshape.dispatch.call import Call
+from symshape.dispatch.registry import function, rule
 from symshape.layouts.views import wrap_dim
 from symshape.ops._kit.buffers import at_capacity, cut_to
-from symshape.ops._kit.composite import composite_with_func
+from symshape.ops._kit.composite import composite, composite_with_func, dynamic_or_lacking
+from symshape.runtime.checks import require
+from symshape.tensors.padded.value import Padded
+
+_LONGEST_MATRIX = 4096  # of a frame whose transform is a product, which then takes 64 MiB
 
 
 def _transform(
@@ -47,6 +58,56 @@ for _kind in ("fft", "ifft", "rfft", "irfft", "hfft", "ihfft"):
     composite_with_func(*(f"fft.{_kind}{suffix}" for suffix in ("", "2", "n")))(_transform)
 
 
+@functools.lru_cache(maxsize=8)
+def _waves(length: int, bins: int, dtype: torch.dtype, where: torch.device) -> Tensor:
+    """The transform of real signals as a matrix, with real and imaginary columns by turns."""
+    with unobserved(), torch.inference_mode(False):
+        waves = torch.fft.fft(torch.eye(length, dtype=torch.float64, device=backend.CPU))
+        return torch.view_as_real(waves[:, :bins]).flatten(1).to(dtype).to(where)
+
+
+def _short_time(
+    input: Tensor,
+    n_fft: int,
+    hop_length: int | None = None,
+    win_length: int | None = None,
+    window: Tensor | None = None,
+    center: bool = True,
+    pad_mode: str = "reflect",
+    normalized: bool = False,
+    onesided: bool | None = None,
+    return_complex: bool | None = None,
+    align_to_window: bool | None = None,
+) -> Tensor:
+    """Of real signals. The frames have a static length, however many there are."""
+    hop = n_fft // 4 if hop_length is None else hop_length
+    width = n_fft if win_length is None else win_length
+    if input.dim() not in (1, 2) or input.dtype not in (torch.float32, torch.float64):
+        return NotImplemented
+    if return_complex is None or align_to_window is not None or hop <= 0 or not 0 < width <= n_fft:
+        return NotImplemented
+    if window is None:
+        window = input.new_ones(width)
+    if (window.shape, window.dtype, window.device) != ((width,), input.dtype, input.device):
+        return NotImplemented
+    if center:
+        input = F.pad(input.unsqueeze(-2), [n_fft // 2] * 2, pad_mode).squeeze(-2)
+    require(input.shape[-1] >= n_fft, f"stft: expected a signal of at least n_fft={n_fft} samples")
+    window = F.pad(window, [(n_fft - width) // 2, (n_fft - width + 1) // 2])
+    frames = at_capacity(input).unfold(-1, n_fft, hop) * window
+    frames = frames / math.sqrt(n_fft) if normalized else frames
+    bins = n_fft if onesided is False else n_fft // 2 + 1
+    if lacks(input.device, "_fft_r2c") and n_fft <= _LONGEST_MATRIX:
+        with core.no_autocast():
+            parts = frames @ _waves(n_fft, bins, input.dtype, input.device)
+        parts = parts.unflatten(-1, (bins, 2))
+    else:
+        parts = torch.view_as_real((torch.fft.fft if onesided is False else torch.fft.rfft)(frames))
+    spectra = torch.view_as_complex(parts) if return_complex else parts
+    count = (input.shape[-1] - n_fft) // hop + 1
+    return cut_to(spectra, [*input.shape[:-1], count]).transpose(input.dim() - 1, input.dim())
+
+
 @function("stft")
 def stft(func: Func, *args: Argument, **options: Argument) -> Tensor:
     """Eager transposes its result in place, which a plain tensor on XLA forgets."""
@@ -55,3 +116,21 @@ def stft(func: Func, *args: Argument, **options: Argument) -> Tensor:
         return result
     dims = (-2, -1) if result.is_complex() else (-3, -2)
     return result.transpose(*dims).contiguous().transpose(*dims)
+
+
+composite("stft", when=dynamic_or_lacking("_fft_r2c"))(_short_time)
+
+
+def _lacks_magnitude(call: Call) -> bool:
+    return call.backend.lacks("complex abs") and call.tensors[0].is_complex()
+
+
+@rule(aten.abs.default, always=_lacks_magnitude)
+def magnitude(op: OpOverload, x: Padded) -> Padded:
+    """The smaller part is taken over the larger, so that no square overflows."""
+    if not (x.dtype.is_complex and lacks(x.device, "complex abs")):
+        return NotImplemented
+    parts = aten.view_as_real_copy(x.data).abs().unbind(-1)
+    small, large = torch.minimum(*parts), torch.maximum(*parts)
+    ratio = torch.where(small == large, 1, small / large)
+    return x.like(large * (1 + ratio * ratio).sqrt())

@@ -1,11 +1,10 @@
-"""Max, average and adaptive pooling."""
+"""Max and average pooling."""
 
 from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Iterator, Sequence
-from typing import TypeAlias
+from collections.abc import Sequence
 
 import torch
 import torch.nn.functional as F
@@ -14,10 +13,10 @@ from torch import Tensor
 from symshape._compat.backend import lacks
 from symshape._compat.core import Argument, OpOverload, Result
 from symshape._compat.names import aten
+from symshape._compat.trees import leaves
 from symshape.dispatch.registry import rule
 from symshape.ops._kit.buffers import at_capacity, cut_to
-from symshape.ops._kit.composite import composite, dynamic_or_lacking, precondition
-from symshape.ops._kit.dtypes import widened
+from symshape.ops._kit.composite import composite, dynamic_or_lacking
 from symshape.ops._kit.images import (
     by_plane,
     formatted_like,
@@ -25,11 +24,17 @@ from symshape.ops._kit.images import (
     spatial_rank,
     with_backwards,
 )
-from symshape.ops._kit.resampling import resample
+from symshape.ops._kit.windows import (
+    Span,
+    Window,
+    for_each,
+    has_dynamic_length,
+    is_poolable,
+    window_maxima,
+    window_means,
+)
 from symshape.runtime.checks import require
 from symshape.tensors.padded.value import Padded
-
-Window: TypeAlias = int | Sequence[int]  # for all dimensions, or for each
 
 _RANKS = (2, 3)  # of the ops; torch makes the one-dimensional functions from these
 _WINDOWED = ("max_pool{}d_with_indices", "avg_pool{}d")
@@ -55,32 +60,17 @@ def fractional_pool(op: OpOverload, x: Padded, size: Window, to: Window, samples
     return pool_batch(op, x, size, to, samples.with_size(0, x.sizes[0]))
 
 
-@rule(
-    *with_backwards(*(f"_adaptive_avg_pool{rank}d" for rank in _RANKS)),
-    *with_backwards(*(f"adaptive_max_pool{rank}d" for rank in _RANKS)),
-    symbolic=True,
-)
-def adaptive_pool_batch(op: OpOverload, x: Padded, *args: Argument) -> Result:
-    as_gathers = "avg" in op.name() and lacks(x.device, "adaptive_avg_pool")
-    return by_plane(op, spatial_rank(op), x, *args, run=resample if as_gathers else None)
-
-
-def _each(value: Window, rank: int) -> list[int]:
-    values = list(value) if isinstance(value, Sequence) else [value]
-    return values * rank if len(values) == 1 else values
-
-
-def _is_poolable(x: Tensor, rank: int) -> bool:
-    return x.dim() - rank in (1, 2) and x.is_floating_point()
-
-
 def _window(rank: int, *parts: Window) -> list[list[int]]:
-    """No kernel takes a window of symbolic size, so those are read."""
-    return [list(map(int, _each(part, rank))) for part in parts]
+    return [for_each(part, rank) for part in parts]
 
 
-def _has_dynamic_length(x: Tensor, rank: int) -> bool:
-    return _is_poolable(x, rank) and any(type(size) is not int for size in x.shape[-rank:])
+def _stride(stride: Window | None, kernel: Window) -> Window:
+    return stride if isinstance(stride, torch.SymInt) or stride else kernel
+
+
+def _is_valid(window: Sequence[list[int]], rank: int) -> bool:
+    plain_steps = [step for step in window[1] if type(step) is int]
+    return all(len(values) == rank for values in window) and min(plain_steps, default=1) > 0
 
 
 def _pooled_sizes(x: Tensor, window: Sequence[list[int]], ceil_mode: bool) -> list[int]:
@@ -92,6 +82,22 @@ def _pooled_sizes(x: Tensor, window: Sequence[list[int]], ceil_mode: bool) -> li
         require((size > 0) & (span >= 0), "Output size is too small")
         lengths.append(span // step + 1)
     return [*x.shape[: -len(lengths)], *lengths]
+
+
+def _spans(x: Tensor, window: Sequence[list[int]], ceil_mode: bool) -> list[Span | None]:
+    """Windows of symbolic size, which no kernel takes. Their number seldom varies, and is read."""
+    spans: list[Span | None] = []
+    for count, width, step, pad in zip(
+        _pooled_sizes(x, window, ceil_mode)[-len(window[0]) :], *window[:3]
+    ):
+        if all(type(n) is int for n in (width, step, pad)) and (width, step, pad) == (1, 1, 0):
+            spans.append(None)
+            continue
+        require((width > 0) & (step > 0), "kernel size and stride should be greater than zero")
+        require((pad >= 0) & (2 * pad <= width), "pad should be at most half of the kernel size")
+        starts = torch.arange(int(count), device=x.device) * step - pad
+        spans.append((starts, starts + width))
+    return spans
 
 
 def _max_pool_with_indices(x: Tensor, window: Sequence[list[int]], ceil_mode: bool) -> Result:
@@ -114,10 +120,14 @@ def _max_pool(
     ceil_mode: bool = False,
     return_indices: bool = False,
 ) -> Result:
-    window = _window(rank, kernel_size, stride or kernel_size, padding, dilation)
-    if any(len(values) != rank for values in window) or min(window[1]) <= 0:
+    window = _window(rank, kernel_size, _stride(stride, kernel_size), padding, dilation)
+    if not _is_valid(window, rank):
         return NotImplemented
-    if not _has_dynamic_length(input, rank):
+    if leaves(window, torch.SymInt) and is_poolable(input, rank) and window[3] == [1] * rank:
+        found = window_maxima(input, _spans(input, window, ceil_mode))
+        return found if indexed else found[0]
+    window = [list(map(int, values)) for values in window]
+    if not has_dynamic_length(input, rank):
         found = _max_pool_with_indices(input, window, ceil_mode)
         return found if indexed else found[0]
     sizes = _pooled_sizes(input, window, ceil_mode)
@@ -142,16 +152,20 @@ def _avg_pool(
     count_include_pad: bool = True,
     divisor_override: int | None = None,
 ) -> Result:
-    window = _window(rank, kernel_size, stride or kernel_size, padding)
+    window = _window(rank, kernel_size, _stride(stride, kernel_size), padding)
     goes_wrong = bool(divisor_override) and lacks(input.device, "avg_pool.divisor_override")
-    is_ours = _has_dynamic_length(input, rank) or (goes_wrong and _is_poolable(input, rank))
-    if not is_ours or any(len(values) != rank for values in window):
+    is_symbolic = bool(leaves(window, torch.SymInt))
+    is_ours = has_dynamic_length(input, rank) or goes_wrong or is_symbolic
+    if not (is_ours and is_poolable(input, rank) and _is_valid(window, rank)):
         return NotImplemented
-    sizes = _pooled_sizes(input, [*window, [1] * rank], ceil_mode)
-
     if rank == 3:
         for size, width in zip(input.shape[-3:], window[0]):
             require(size >= width, "input image is smaller than the kernel")
+    if is_symbolic:
+        spans = _spans(input, [*window, [1] * rank], ceil_mode)
+        margins = window[2] if count_include_pad else [0] * rank
+        return window_means(input, spans, margins, divisor_override)
+    sizes = _pooled_sizes(input, [*window, [1] * rank], ceil_mode)
 
     def totals(x: Tensor, padding: list[int]) -> Tensor:
         """Sums of windows, over the kernel's size. A spare window keeps each from being cut."""
@@ -170,42 +184,6 @@ def _avg_pool(
     return formatted_like(result / cut_to(counted[0], sizes[-rank:]), input)
 
 
-def _adaptive_pool(
-    kind: str,
-    rank: int,
-    indexed: bool,
-    input: Tensor,
-    output_size: Window,
-    return_indices: bool = False,
-) -> Result:
-    """Each window is a mask. That also keeps XLA from taking a maximum on the host."""
-    counts = _each(output_size, rank)
-    if len(counts) != rank or input.dim() - rank not in (1, 2):
-        return NotImplemented
-    if not (
-        _has_dynamic_length(input, rank)
-        or (kind == "max" and lacks(input.device, "adaptive_max_pool"))
-    ):
-        return NotImplemented
-    require(math.prod(input.shape[-rank:]) > 0, "expected non-zero spatial sizes")
-    values, indices, step = input, torch.zeros_like(input, dtype=torch.int64), 1
-    for dim in range(-1, -rank - 1, -1):
-        size = input.shape[dim]
-        count = size if counts[dim] is None else counts[dim]
-        places = torch.arange(size, device=input.device) * count
-        starts = torch.arange(count, device=input.device)[:, None] * size
-        outside = (places + count <= starts) | (places >= starts + size)
-        outside = outside[(..., *[None] * (-1 - dim))]
-        values = values.unsqueeze(dim - 1)
-        if kind == "avg":
-            values = widened(values).masked_fill(outside, 0).sum(dim) / (~outside).sum(dim)
-        else:
-            values, best = values.masked_fill(outside, -math.inf).max(dim)
-            indices, step = indices.gather(dim, best) + best * step, step * size
-    values = formatted_like(values.to(input.dtype), input)
-    return (values, formatted_like(indices, input)) if indexed else values
-
-
 for _rank in (1, 2, 3):
     _name = f"max_pool{_rank}d"
     _forms = {
@@ -214,18 +192,9 @@ for _rank in (1, 2, 3):
         f"F.{_name}_with_indices": True,
     }
     for _function, _indexed in _forms.items():
-        composite(_function, when=dynamic_or_lacking("max_pool"))(
+        composite(_function, when=dynamic_or_lacking("max_pool"), numbers=True)(
             functools.partial(_max_pool, _rank, _indexed)
         )
-    composite(f"F.avg_pool{_rank}d", when=dynamic_or_lacking("avg_pool.divisor_override"))(
-        functools.partial(_avg_pool, _rank)
-    )
-    for _kind, _suffix in (("avg", ""), ("max", ""), ("max", "_with_indices")):
-        composite(f"F.adaptive_{_kind}_pool{_rank}d{_suffix}")(
-            functools.partial(_adaptive_pool, _kind, _rank, bool(_suffix))
-        )
-
-
-@precondition("torch.adaptive_max_pool1d")
-def no_empty_sample(input: Tensor, output_size: Window) -> Iterator[bool]:
-    return (size > 0 for size in input.shape[1:])
+    composite(
+        f"F.avg_pool{_rank}d", when=dynamic_or_lacking("avg_pool.divisor_override"), numbers=True
+    )(functools.partial(_avg_pool, _rank))

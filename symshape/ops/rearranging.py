@@ -63,6 +63,13 @@ def repeat(op: OpOverload, x: Padded, repeats: Sequence[Dim]) -> Padded:
     return x
 
 
+@rule(aten.channel_shuffle.default)
+def channel_shuffle(op: OpOverload, x: Padded, groups: int) -> Padded:
+    if x.ndim < 3 or x.dynamic(1):
+        return NotImplemented
+    return x.like(op(x.data, groups))
+
+
 @rule(aten.tril.default, aten.triu.default)
 def triangle(op: OpOverload, x: Padded, diagonal: int = 0) -> Padded:
     return x.like(op(x.data, diagonal))

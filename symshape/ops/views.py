@@ -17,7 +17,7 @@ from symshape._compat.trees import leaves, map_values
 from symshape.dispatch.call import Call
 from symshape.dispatch.mutation import rebind
 from symshape.dispatch.overloads import info_of, overloads
-from symshape.dispatch.registry import decompose_as_torch_does, function, intercept
+from symshape.dispatch.registry import decompose_as_torch_does, function, intercept, where_lacking
 from symshape.dispatch.results import Ordered, allocate, finish, record
 from symshape.layouts import reshape, views
 from symshape.layouts.layout import Layout, dense, extent, interned, is_empty
@@ -269,4 +269,4 @@ def unchanged(op: OpOverload, x: Tensor) -> Tensor:
     return x
 
 
-decompose_as_torch_does(aten.unfold_backward, aten.narrow_copy)
+decompose_as_torch_does(aten.unfold_backward, aten.narrow_copy, always=where_lacking)

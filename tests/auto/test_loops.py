@@ -25,6 +25,7 @@ ENABLED = [
     "sequences_split_and_padded",
     "default_mixture_of_experts",
     # Images
+    "resized_images",
 ]
 WAITING = loops.ON_DEVICE.difference(ENABLED)
 LOOPS = {name: loop for name, loop in loops.CASES.items() if name not in WAITING}

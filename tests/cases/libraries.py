@@ -6,7 +6,7 @@ from torch import nn
 from tests.cases.loops import boxes, built, padded_tokens, steps, tiny_text_config, train
 
 CASES = {}
-ON_DEVICE = {"experts_with_a_shared_one", "tagger_over_batches_of_sentences"}
+ON_DEVICE = {"experts_with_a_shared_one", "tagger_over_batches_of_sentences", "vision_transformer", "spectrograms"}
 
 
 def case(loop):
@@ -97,6 +97,25 @@ def tagger_over_batches_of_sentences(device, report):
         outputs, last = model[2](model[1](packed)[0])
         tags, lengths = rnn.pad_packed_sequence(outputs, batch_first=True)
         report(train(model, (tags.sum(1) / lengths.to(device)[:, None] * last[-1]).mean()))
+
+
+@case
+def vision_transformer(device, report):
+    from timm.models import VisionTransformer
+
+    options = {"embed_dim": 16, "depth": 1, "num_heads": 2, "dynamic_img_size": True, "dynamic_img_pad": True}
+    model = built(lambda: VisionTransformer(24, 4, num_classes=3, **options), device)
+    for n in steps():
+        report(train(model, model(torch.rand(2, 3, n, 48 - n).to(device)).square().sum()))
+
+
+@case
+def spectrograms(device, report):
+    model = built(lambda: nn.utils.parametrizations.weight_norm(nn.Conv1d(1, 2, 3)), device)
+    window = torch.hann_window(16).to(device)
+    for n in steps():
+        waves = model(torch.randn(1, 4 * n).to(device))
+        report(train(model, torch.stft(waves, 16, window=window, return_complex=True).abs().log1p().mean()))
 
 
 def generating(**options):

@@ -13,19 +13,20 @@ from symshape._compat import autocast, core
 from symshape._compat.backend import backend_of
 from symshape._compat.core import Args, Argument, Func, Kwargs, Result
 from symshape._compat.names import functions
-from symshape._compat.trees import map_values, tensors_in
+from symshape._compat.trees import leaves, map_values, tensors_in
 from symshape.dispatch.modes import watched
 from symshape.dispatch.registry import H, function
 from symshape.runtime.checks import require
 from symshape.tensors.tensor import is_dynamic
 
 
-def _handler(run: Func, body: Func, when: Callable[[Tensor], bool]) -> Func:
+def _handler(run: Func, body: Func, when: Callable[[Tensor], bool], numbers: bool = False) -> Func:
     """``run(func, tensors, args, kwargs)``, as a handler that takes what ``body`` takes."""
 
     def handler(func: Func, /, *args: Argument, **kwargs: Argument) -> Result:
         tensors = tensors_in([args, kwargs])
-        if "out" in kwargs or not any(map(when, tensors)):
+        applies = any(map(when, tensors)) or (numbers and leaves([args, kwargs], torch.SymInt))
+        if "out" in kwargs or not applies:
             return NotImplemented
         return run(func, tensors, args, kwargs)
 
@@ -35,11 +36,14 @@ def _handler(run: Func, body: Func, when: Callable[[Tensor], bool]) -> Func:
     return handler
 
 
-def composite(*names: str | Func, when: Callable[[Tensor], bool] = is_dynamic) -> Callable[[H], H]:
+def composite(
+    *names: str | Func, when: Callable[[Tensor], bool] = is_dynamic, numbers: bool = False
+) -> Callable[[H], H]:
     """Ordinary torch code, run above autograd in place of functions, with their arguments.
 
-    It runs if some tensor argument passes ``when``, and may return ``NotImplemented``. Where
-    autocast has a rule for the function, the body gets cast arguments and runs with autocast off.
+    It runs if some tensor argument passes ``when``, or with ``numbers`` if some size is symbolic,
+    and may return ``NotImplemented``. Where autocast has a rule for the function, the body gets
+    cast arguments and runs with autocast off.
     """
 
     def register(body: H) -> H:
@@ -50,7 +54,7 @@ def composite(*names: str | Func, when: Callable[[Tensor], bool] = is_dynamic) -
             with core.no_autocast():
                 return watched(body, *args, **kwargs)
 
-        function(*names)(_handler(run, body, when))
+        function(*names)(_handler(run, body, when, numbers))
         return body
 
     return register
