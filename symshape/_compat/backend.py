@@ -49,6 +49,14 @@ _LACKING_ON_XLA = frozenset(
         *("torchvision::roi_align", "torchvision::_roi_align_backward"),
         *("histc", "_grouped_mm"),
         *("im2col", "col2im", "grid_sampler", "_fft_r2c", "_weight_norm", "unfold_backward"),
+        *("addmm", "addbmm", "linalg_cross", "_fft_c2c"),
+        *("linalg_solve_triangular", "cholesky_solve", "cholesky_inverse"),
+        *("signbit", "copysign", "hypot", "sinc", "round", "angle", "complex", "polar"),
+        *("cauchy", "geometric", "log_normal", "lgamma", "mvlgamma", "digamma", "polygamma", "i0"),
+        *(f"special_{name}" for name in ("entr", "xlog1py", "zeta", "erfcx", "log_ndtr", "ndtri")),
+        *(f"special_{name}" for name in ("i0e", "i1", "i1e")),
+        *("special_modified_bessel_i0", "special_modified_bessel_i1"),
+        "factorizations",  # QR and LU
         "gaussian_nll_loss",  # reads the device, to check the variance
         *("cumsum", "cumprod"),  # accumulate booleans as booleans, and cannot compile if empty
         "scatter",  # is unsafe on a TPU, and spreads a number over its input and not its index

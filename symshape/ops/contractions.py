@@ -11,13 +11,16 @@ import torch
 from torch import Tensor
 
 from symshape._compat import core
+from symshape._compat.core import Argument, Func
 from symshape._compat.names import aten
+from symshape.dispatch.modes import watched
+from symshape.dispatch.registry import decomposition, function, where_lacking
 from symshape.ops._kit.broadcasting import broadcast_to, common_sizes, shared_size
 from symshape.ops._kit.buffers import at_capacity, cut_to
 from symshape.ops._kit.composite import composite, dynamic_or_lacking
 from symshape.runtime.sizes import holds
 from symshape.tensors.padded.broadcast import agree
-from symshape.tensors.tensor import is_dynamic
+from symshape.tensors.tensor import Tracked, is_dynamic
 
 
 def _labels(term: str, rank: int) -> list[str | int]:
@@ -30,11 +33,12 @@ def _broadcast_operands(equation: str, operands: Sequence[Tensor]) -> Sequence[T
     """Stretched where a dynamic size may be 1, which C++ would have to ask."""
     terms = equation.replace(" ", "").partition("->")[0].split(",")
     labels = [_labels(term, x.dim()) for term, x in zip(terms, operands)]
-    if len(terms) != len(operands) or any(len(set(n)) != x.dim() for n, x in zip(labels, operands)):
-        return operands  # a diagonal's sizes must be equal, and torch reports a bad equation
+    if len(terms) != len(operands) or any(len(n) != x.dim() for n, x in zip(labels, operands)):
+        return operands  # torch reports a bad equation
     found = collections.defaultdict(list)
     for names, x in zip(labels, operands):
         for name, size in zip(names, x.shape):
+            agree(size, x.shape[names.index(name)])  # a diagonal does not broadcast
             found[name].append([size])
     common = {name: common_sizes(*sizes)[0] for name, sizes in found.items()}
     return [
@@ -48,6 +52,14 @@ def einsum(equation: str, operands: Sequence[Tensor], path: Sequence[int] | None
     if any(map(is_dynamic, operands)):
         operands = _broadcast_operands(equation, operands)
     return core.run_composite(aten.einsum.default, equation, list(operands), path=path)
+
+
+@function("torch.einsum")
+def einsum_of_a_list(func: Func, equation: Argument, *operands: Argument) -> Tensor:
+    """Tensors in a list are not seen to be tracked, so torch's body would run unwatched."""
+    is_list = len(operands) == 1 and isinstance(operands[0], list | tuple)
+    body = core.body_of(func) if is_list and Tracked in map(type, operands[0]) else None
+    return watched(body, equation, *operands[0]) if body else NotImplemented
 
 
 @composite("_VF.tensordot")
@@ -104,8 +116,18 @@ def cross(input: Tensor, other: Tensor, *, dim: int = -1) -> Tensor:
     return cut_to(torch.linalg.cross(a, b, dim=dim), sizes)
 
 
+@decomposition(aten.linalg_cross.default, always=where_lacking)
+def cross_by_rolling(a: Tensor, b: Tensor, *, dim: int = -1) -> Tensor:
+    if not (a.dim() == b.dim() > 0 and a.dtype == b.dtype and a.shape[dim] == b.shape[dim] == 3):
+        return NotImplemented
+    return a.roll(-1, dim) * b.roll(1, dim) - a.roll(1, dim) * b.roll(-1, dim)
+
+
 @composite("cross")
 def cross_along(input: Tensor, other: Tensor, dim: int | None = None) -> Tensor:
-    if dim is None:
-        dim = next((dim for dim, size in enumerate(input.shape) if size == 3), None)
+    """Without ``dim``, it is the first of size 3. The last that may be so has to be."""
+    if dim is None and input.dim() == other.dim():
+        common_sizes(input.shape, other.shape)  # which rules some out
+        dims = [dim for dim, size in enumerate(input.shape) if not holds(size != 3)]
+        dim = next((dim for dim in dims if dim == dims[-1] or input.shape[dim] == 3), None)
     return NotImplemented if dim is None else cross(input, other, dim=dim)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from symshape._compat import backend
+from symshape._compat import backend, core
 from symshape._compat.core import Argument, Func, OpOverload, Result
 from symshape._compat.names import aten
 from symshape._compat.trees import leaves
@@ -16,6 +16,7 @@ from symshape.dispatch.registry import (
     decompose_as_torch_does,
     function,
     rule,
+    where_lacking,
 )
 from symshape.ops._kit.numbers import tensor_of
 from symshape.ops._kit.ranges import hull, is_whole, range_of_value
@@ -51,8 +52,7 @@ _SIZED = (
     *(aten.new_empty, aten.new_zeros, aten.new_ones, aten.new_full, aten.normal.float_float),
     *(aten.empty_like, aten.zeros_like, aten.ones_like, aten.full_like, aten.fill.Scalar),
     *(aten.rand_like, aten.randn_like, aten.randint_like.default, aten.randint_like.low_dtype),
-    *(aten.uniform, aten.normal_functional, aten.random, aten.exponential, aten.cauchy),
-    *(aten.geometric, aten.log_normal, aten.bernoulli.p),
+    *(aten.uniform, aten.normal_functional, aten.random, aten.exponential, aten.bernoulli.p),
     *(aten.scalar_tensor, aten._efficientzerotensor),
 )
 
@@ -79,6 +79,14 @@ def make(
         op = aten.zeros.default
     data = op(*(v.data if isinstance(v, Padded) else _kind(v) for v in given.values()), **options)
     return Padded(_filled(data, fill) if type(fill) is Term else data, sizes)
+
+
+@rule(aten.cauchy, aten.geometric, aten.log_normal, always=where_lacking)
+def draw(op: OpOverload, x: Padded, *args: float, generator: Argument = None) -> Padded:
+    """For a backend that lacks them, torch derives these from uniform or normal numbers."""
+    suits = backend.lacks(x.device, op.name()) and x.dtype.is_floating_point and generator is None
+    derived = core.decomposition_of(op) if suits else None
+    return x.like((derived or op)(x.data, *args, generator=generator))
 
 
 @rule(aten.arange.default, aten.arange.start, aten.arange.start_step, symbolic=True)

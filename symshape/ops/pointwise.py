@@ -2,27 +2,22 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
 from symshape._compat import core
-from symshape._compat.backend import lacks
 from symshape._compat.core import Argument, Func, OpOverload, Result
 from symshape._compat.names import aten
 from symshape._compat.transforms import in_func_transform
-from symshape.dispatch.registry import annotation, function, pointwise, rule, where_lacking
+from symshape.dispatch.registry import annotation, function, pointwise
 from symshape.ops._kit.broadcasting import common_sizes, stretch
 from symshape.ops._kit.composite import composite, is_dynamic_with_gradient
 from symshape.ops._kit.ranges import hull, is_whole, range_of_value
-from symshape.ops._kit.reducing import logaddexp
 from symshape.runtime.numbers import SYMBOLIC
 from symshape.symbolic.intervals import Interval, combine
 from symshape.tensors.known import Values
-from symshape.tensors.padded.broadcast import broadcast_sizes, expanded
-from symshape.tensors.padded.value import Padded
 from symshape.tensors.selection import count_of
 from symshape.tensors.tensor import Tracked, is_dynamic, layout_of
 
@@ -33,31 +28,6 @@ _UNTAGGED = (
     *("log_sigmoid_forward", "log_sigmoid_backward", "rrelu_with_noise_backward"),
 )
 pointwise(*(aten[name] for name in _UNTAGGED))
-
-
-_FORMULAS: dict[OpOverload, Callable[..., Tensor]] = {
-    aten.logaddexp.default: logaddexp,
-    aten.logaddexp2.default: lambda a, b: logaddexp(a * math.log(2), b * math.log(2)) / math.log(2),
-    aten.fmax.default: lambda a, b: torch.where((b != b) | (a > b), a, b),
-    aten.fmin.default: lambda a, b: torch.where((b != b) | (a < b), a, b),
-    aten.clamp_min.Tensor: torch.maximum,
-    aten.clamp_max.Tensor: torch.minimum,
-    aten.exp2.default: lambda x: torch.pow(2, x),
-    aten.isposinf.default: lambda x: x == math.inf,
-    aten.heaviside.default: lambda x, at_zero: torch.where(x == 0, at_zero, (x > 0).to(x.dtype)),
-}
-
-
-@rule(*_FORMULAS, always=where_lacking)
-def by_formula(op: OpOverload, *operands: Padded) -> Padded:
-    dtype, name = operands[0].dtype, core.schema(op).name
-    suits = all(
-        isinstance(x, Padded) and lacks(x.device, name) and x.dtype == dtype for x in operands
-    )
-    if not (suits and dtype.is_floating_point):
-        return NotImplemented
-    sizes = broadcast_sizes(*(x.sizes for x in operands))
-    return Padded(_FORMULAS[op](*(expanded(x, sizes).data for x in operands)), sizes)
 
 
 _BROADCASTING = (

@@ -12,7 +12,14 @@ from torch import Tensor
 from symshape._compat.backend import lacks
 from symshape._compat.core import Argument, Func, OpOverload, Result
 from symshape._compat.names import aten
-from symshape.dispatch.registry import decompose_as_torch_does, decomposition, function, rule
+from symshape.dispatch.call import Call
+from symshape.dispatch.registry import (
+    decompose_as_torch_does,
+    decomposition,
+    function,
+    rule,
+    where_lacking,
+)
 from symshape.ops._kit.broadcasting import broadcast_to, common_sizes, stretch
 from symshape.ops._kit.composite import composite, is_dynamic_with_gradient
 from symshape.runtime.capacity import reserve
@@ -29,7 +36,13 @@ _RANKS = {
 }
 
 
-@rule(*(packet.default for packet in _RANKS))
+def _scales_on_the_host(call: Call) -> bool:
+    is_scaled = bool(call.kwargs) or "addmv" in call.info.name or "addbmm" in call.info.name
+    return is_scaled and where_lacking(call) and call.tensors[0].is_floating_point()
+
+
+@rule(aten.addmm.default, aten.addmv.default, always=_scales_on_the_host)
+@rule(*(packet.default for packet in _RANKS if packet not in (aten.addmm, aten.addmv)))
 def contract(op: OpOverload, *operands: Padded, **scales: Argument) -> Padded:
     *addend, a, b = operands
     if (a.ndim, b.ndim) != _RANKS[op.overloadpacket]:
@@ -64,7 +77,7 @@ def _scaled_sum(addend: Tensor, result: Tensor, beta: complex = 1, alpha: comple
     return result * alpha if beta == 0 else addend.expand_as(result) * beta + result * alpha
 
 
-@decomposition(aten.addbmm.default)
+@decomposition(aten.addbmm.default, always=_scales_on_the_host)
 def addbmm(addend: Tensor, a: Tensor, b: Tensor, beta: complex = 1, alpha: complex = 1) -> Tensor:
     return _scaled_sum(addend, torch.bmm(a, b).sum(0, dtype=a.dtype), beta, alpha)
 

@@ -67,9 +67,9 @@ def reshape_as(func: Func, x: Tensor, other: Tensor) -> Result:
     return _reshaped(x, other.shape) if Tracked in (type(x), type(other)) else NotImplemented
 
 
-@function(Tensor.view_as, Tensor.expand_as)
-def like(func: Func, x: Tensor, other: Tensor) -> Result:
-    return (x.view if func is Tensor.view_as else x.expand)(other.shape)
+@function(Tensor.view_as)
+def view_as(func: Func, x: Tensor, other: Tensor) -> Result:
+    return x.view(other.shape)
 
 
 @function("torch.flatten", Tensor.flatten)

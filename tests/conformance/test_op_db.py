@@ -19,9 +19,9 @@ EVERYWHERE = [*OTHERS.split(), *(f"nn.functional.{name}" for name in LAYERS.spli
 # XLA runs these on the host, or compiles them slowly.
 ON_THE_CPU = """
     unique linalg.inv linalg.det linalg.cholesky linalg.eigh linalg.solve_triangular
-    linalg.multi_dot nn.functional.ctc_loss nn.functional.multi_head_attention_forward
+    fft.irfft2 linalg.multi_dot nn.functional.ctc_loss nn.functional.multi_head_attention_forward
 """
-SYNCING = "linalg.lstsq linalg.svd fft.irfft2 mode histogram split squeeze equal"
+SYNCING = "linalg.lstsq linalg.svd mode histogram split squeeze equal"
 
 
 def _faults(setting, names):

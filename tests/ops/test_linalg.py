@@ -1,4 +1,4 @@
-"""Linear algebra and Fourier transforms, most of which XLA runs on the host in any case."""
+"""Linear algebra and Fourier transforms, much of which XLA runs on the host in any case."""
 
 import pytest
 import torch
@@ -28,6 +28,37 @@ CASES = {
     "norms": Case(lambda x: [torch.linalg.norm(x, p) for p in ("nuc", 2, -2)], takes_none=False),
     "a chain": Case(lambda x, y: torch.linalg.multi_dot([y, x.T, x]), (3,), (2, 3)),
     "cross": Case(lambda x: torch.linalg.cross(x, x.cos())),
+    "factors of dynamic sides": Case(
+        lambda x: [
+            factor
+            for a in (x.detach(), x.detach().T)
+            for f in (torch.linalg.qr, torch.geqrf, torch.linalg.lu, torch.linalg.lu_factor_ex)
+            for factor in f(a)
+        ]
+    ),
+    "pseudo-inverses and ranks": Case(
+        lambda x: [
+            f(a, **options)
+            for a, options in (
+                (x.detach(), {"rtol": 0}),
+                (x.detach().T, {"atol": 0.8}),
+                (x.detach() @ x.detach().cos().T, {"hermitian": True}),
+            )
+            for f in (torch.linalg.pinv, torch.linalg.matrix_rank)
+        ]
+    ),
+    "transforms of a dynamic length": Case(
+        lambda x: [
+            torch.fft.fft(x, dim=0, norm="ortho"),
+            torch.fft.ifft2(x),
+            torch.fft.ihfft(x.T),
+            torch.fft.irfft(torch.fft.rfft(x[:, 0]).square(), x.shape[0]),
+            torch.fft.hfftn(
+                torch.fft.rfftn(x, dim=(1, 0)).contiguous(), (2, x.shape[0] + 3), (1, 0)
+            ),
+        ],
+        takes_none=False,
+    ),
 }
 
 
@@ -54,6 +85,16 @@ def test_einsum_broadcasts_a_dynamic_size_of_one(equation, setting):
     case = Case(lambda x, y: torch.einsum(equation, x, y).contiguous(), (3,), (4, 3))
     case.selections = (SOME, ONE)
     check(case, setting)
+
+
+@pytest.mark.parametrize("length", [2, 997, 4096])
+def test_a_long_transform_is_as_accurate_as_eagers(length):
+    x = torch.randn(4096, generator=torch.Generator().manual_seed(0))
+    with symshape.track(padding="bound", strict=True):
+        spectrum = torch.fft.rfft(x[torch.arange(4096) < length])
+    expected = torch.fft.rfft(x[:length].double())
+    assert (spectrum.cpu() - expected).abs().max() < 1e-6 * expected.abs().max()
+    assert spectrum.cpu()[0].imag == 0
 
 
 def test_a_singular_matrix_among_the_true_ones_raises():

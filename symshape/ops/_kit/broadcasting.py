@@ -32,25 +32,38 @@ class _Stretch(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Ctx, grad: Tensor) -> Result:
-        for dim in ctx.dims:
-            size, total = ctx.sizes[dim], grad.sum(dim, keepdim=True)
-            amounts = [0, 0] * (grad.dim() - 1 - dim) + [0, size - grad.shape[dim]]
-            single = torch.full((), size, device=grad.device) == 1
-            grad = torch.where(single, total, torch.constant_pad_nd(grad, amounts))
-        return grad, None, None
+        return unstretch(grad, ctx.sizes, ctx.dims), None, None
+
+
+def unstretch(grad: Tensor, sizes: Sequence[Size], dims: Sequence[int]) -> Tensor:
+    """The gradient of a tensor of ``sizes``, summed over those of ``dims`` that prove to be 1."""
+    for dim in dims:
+        size, total = sizes[dim], grad.sum(dim, keepdim=True)
+        amounts = [0, 0] * (grad.dim() - 1 - dim) + [0, size - grad.shape[dim]]
+        single = torch.full((), size, device=grad.device) == 1
+        grad = torch.where(single, total, torch.constant_pad_nd(grad, amounts))
+    return grad
+
+
+def stretched_dims(x: Tensor, sizes: Sequence[Size]) -> list[int]:
+    """Where ``x`` may or may not have to grow, to reach ``sizes``. A size of -1 is its own."""
+    pairs = zip(layout_of(x).sizes, to_terms(sizes[len(sizes) - x.dim() :]))
+    return [
+        dim
+        for dim, (old, new) in enumerate(pairs)
+        if old != 1
+        and new not in (old, -1)
+        and Term in (type(old), type(new))
+        and not holds(eq(old, new))
+    ]
 
 
 def stretch(x: Tensor, sizes: Sequence[Size]) -> Tensor:
     """``x``, or if its gradient needs it, a copy whose sizes other than 1 are ``sizes``."""
     if not (x.requires_grad and torch.is_grad_enabled()) or x.dim() > len(sizes):
         return x
-    own = layout_of(x).sizes
+    own, dims = layout_of(x).sizes, stretched_dims(x, sizes)
     wanted = to_terms(sizes[len(sizes) - len(own) :])
-    dims = [
-        dim
-        for dim, (old, new) in enumerate(zip(own, wanted))
-        if old not in (1, new) and Term in (type(old), type(new)) and not holds(eq(old, new))
-    ]
     if is_transformed():  # which `_Stretch` has no rules for, so the choice is made on the host
         for dim in dims:
             if not decide(eq(own[dim], wanted[dim]), "broadcasting"):
