@@ -22,14 +22,15 @@ from symshape.ops._kit.buffers import at_capacity, cut_to
 from symshape.ops._kit.composite import composite_with_func
 from symshape.ops._kit.spectra import TRANSFORMS, dims_and_lengths, named
 from symshape.runtime.checks import require
-from symshape.runtime.sizes import Size, holds
+from symshape.runtime.context import here
+from symshape.runtime.sizes import holds
 from symshape.tensors.tensor import layout_of
 
 _DTYPES = (torch.float32, torch.float64, torch.complex64, torch.complex128)
 _TO_REAL, _FROM_REAL = ("irfft", "hfft"), ("rfft", "ihfft")
 
 
-def _with_length(x: Tensor, length: Size) -> Tensor:
+def _with_length(x: Tensor, length: int) -> Tensor:
     """``x`` cut, or padded with zeros, along its last dimension."""
     same = holds(x.shape[-1] == length)
     return x if same else torch.constant_pad_nd(x, [0, length - x.shape[-1]])
@@ -39,7 +40,7 @@ def _real_where(mask: Tensor, x: Tensor, others: Tensor) -> Tensor:
     return torch.where(mask, x.real.to(x.dtype), others)
 
 
-def _is_own_mirror(size: Size, length: Size, where: torch.device) -> Tensor:
+def _is_own_mirror(size: int, length: int, where: torch.device) -> Tensor:
     """Which frequencies are their own negatives, and so are real in a real signal's spectrum."""
     twice = torch.arange(size, device=where) * 2
     return (twice == 0) | (twice == length)
@@ -47,8 +48,12 @@ def _is_own_mirror(size: Size, length: Size, where: torch.device) -> Tensor:
 
 def _by_chirps(x: Tensor, is_inverse: bool) -> Tensor:
     """The transform along the last dimension, not scaled."""
-    buffer, length = at_capacity(x), torch.full((), x.shape[-1], device=x.device).clamp(min=1)
+    buffer, size, scope = at_capacity(x), layout_of(x).sizes[-1], here().scope
     capacity = buffer.shape[-1]
+    if scope.is_exact(size) and scope.on_host(size) == capacity:  # nothing is padded
+        plain = torch.fft.ifft(buffer, norm="forward") if is_inverse else torch.fft.fft(buffer)
+        return cut_to(plain, x.shape)
+    length = torch.full((), x.shape[-1], device=x.device).clamp(min=1)
     width = 1 << (2 * capacity - 2).bit_length()
     places = torch.arange(width, device=x.device)
     distances = places.minimum(width - places)
@@ -61,7 +66,7 @@ def _by_chirps(x: Tensor, is_inverse: bool) -> Tensor:
     return cut_to(torch.fft.ifft(spectrum)[..., :capacity] * chirp[:capacity], x.shape)
 
 
-def _along_last(kind: str, x: Tensor, length: Size, norm: str | None) -> Tensor:
+def _along_last(kind: str, x: Tensor, length: int, norm: str | None) -> Tensor:
     half, is_inverse = length // 2 + 1, kind.startswith("i")
     if kind in _TO_REAL:
         x = _with_length(x, half)
@@ -78,7 +83,7 @@ def _along_last(kind: str, x: Tensor, length: Size, norm: str | None) -> Tensor:
     return x / count if is_inverse != (norm == "forward") else x
 
 
-def _eagers_order(func: Func, input: Tensor, given: Kwargs) -> Sequence[int]:
+def _eagers_order(func: Func, input: Tensor, given: Kwargs) -> tuple[int, ...]:
     """The result's stride order, by a run on a small tensor, which also checks the arguments."""
 
     def small(size: Argument) -> Argument:

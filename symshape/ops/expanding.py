@@ -37,7 +37,7 @@ class _Expand(ReverseOnly):
 
 
 @function(Tensor.expand, "broadcast_to")
-def expand(func: Func, input: Tensor, *sizes: Argument) -> Tensor:
+def expand(func: Func, input: Tensor, *sizes: Argument, implicit: bool = False) -> Tensor:
     if not (sizes and is_dynamic_with_gradient(input)):
         return NotImplemented
     given = sizes[0] if isinstance(sizes[0], Sequence) else sizes
@@ -55,7 +55,7 @@ def expand_as(func: Func, x: Tensor, other: Tensor) -> Tensor:
 
 
 @composite("expand_copy", when=is_dynamic_with_gradient)
-def expand_copy(input: Tensor, size: Sequence[Size]) -> Tensor:
+def expand_copy(input: Tensor, size: Sequence[Size], *, implicit: bool = False) -> Tensor:
     return input.expand(size).clone(memory_format=torch.contiguous_format)
 
 
@@ -63,7 +63,7 @@ def expand_copy(input: Tensor, size: Sequence[Size]) -> Tensor:
 def input_mask(func: Func, input: Tensor, *args: Argument, **options: Argument) -> Tensor:
     """``torch.masked`` compares the two shapes, only to spare itself a broadcast."""
     mask = options.get("mask")
-    is_dense = mask is not None and input.layout == mask.layout == torch.strided
-    if is_dense and mask.dim() <= input.dim() and (is_dynamic(input) or is_dynamic(mask)):
-        return mask.bool().expand(input.shape)
-    return func(input, *args, **options)
+    if mask is None or not (is_dynamic(input) or is_dynamic(mask)):
+        return func(input, *args, **options)
+    is_usual = input.layout == mask.layout == torch.strided and mask.dim() <= input.dim()
+    return mask.bool().expand(input.shape) if is_usual else func(input, *args, **options)

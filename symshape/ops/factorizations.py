@@ -95,23 +95,32 @@ def pinv(
     longer = x.scalar(maximum(m, n))
     is_kept = _are_large(values, longer, atol and atol.data, rtol and rtol.data)
     is_kept &= torch.arange(values.shape[-1], device=x.device) < x.scalar(minimum(m, n))
-    return _cut(x, (vh.mH * torch.where(is_kept, 1 / values, 0).unsqueeze(-2)) @ u.mH, "nm")
+    return _cut(x, _adjoint((u * torch.where(is_kept, 1 / values, 0).unsqueeze(-2)) @ vh), "nm")
 
 
 @composite("linalg.pinv")
-def pinv_above(input: Tensor, *, atol: Argument, hermitian: bool = False) -> Tensor:
+def pinv_above(
+    input: Tensor, *args: Argument, atol: Argument = None, **options: Argument
+) -> Tensor:
     """Given a number, C++ would ask which side is longer. Given a tensor, it leaves that to us."""
-    if not (_suits(input) and isinstance(atol, int | float)):
+    if not (_suits(input) and isinstance(atol, int | float)) or options.get("rtol") is not None:
         return NotImplemented
     floor = torch.full((), atol, dtype=torch.float64, device=input.device)
-    return linalg.pinv(input, atol=floor, hermitian=hermitian)
+    return linalg.pinv(input, *args, atol=floor, **options)
 
 
 @composite("linalg.matrix_rank")
 def matrix_rank(
-    input: Tensor, *, atol: Argument = None, rtol: Argument = None, hermitian: bool = False
+    input: Tensor,
+    tol: Argument = None,
+    hermitian: bool = False,
+    *,
+    atol: Argument = None,
+    rtol: Argument = None,
 ) -> Tensor:
-    if not _suits(input) or any(torch.is_tensor(tol) and tol.is_complex() for tol in (atol, rtol)):
+    if tol is not None:
+        atol, rtol = tol, 0
+    if not _suits(input) or any(torch.is_tensor(t) and t.is_complex() for t in (atol, rtol)):
         return NotImplemented
     if hermitian:
         agree(*input.shape[-2:])
@@ -119,12 +128,17 @@ def matrix_rank(
     return _are_large(values, torch.sym_max(*input.shape[-2:]), atol, rtol).sum(-1)
 
 
+def _adjoint(x: Tensor) -> Tensor:
+    """Beneath a dispatch mode, kernels would overlook the lazy conjugate that ``mH`` makes."""
+    return x.conj_physical().mT
+
+
 def _whole(x: Tensor, hermitian: bool) -> Tensor:
     """Of a Hermitian matrix, eager reads the lower triangle alone."""
     if not hermitian:
         return x
-    mirrored = x.tril() + x.tril(-1).mH
-    return (mirrored + mirrored.mH) / 2 if x.is_complex() else mirrored
+    mirrored = x.tril() + _adjoint(x.tril(-1))
+    return (mirrored + _adjoint(mirrored)) / 2 if x.is_complex() else mirrored
 
 
 def _are_large(values: Tensor, longer: Argument, atol: Argument, rtol: Argument) -> Tensor:

@@ -83,6 +83,7 @@ def _on_buffers(signature: str, func: Func, *args: Argument, **options: Argument
         len(operands) <= inputs.count(",")
         or any(x.dim() < len(letters) for x, letters in operands)
         or any(isinstance(other, Tensor) for other in others)
+        or "r" in others  # the mode in which QR's Q is empty, and has no batch
         or not all(options.get(name, True) for name in ("unpack_data", "unpack_pivots"))
     ):
         return NotImplemented

@@ -35,7 +35,7 @@ class _Stretch(torch.autograd.Function):
         return unstretch(grad, ctx.sizes, ctx.dims), None, None
 
 
-def unstretch(grad: Tensor, sizes: Sequence[Size], dims: Sequence[int]) -> Tensor:
+def unstretch(grad: Tensor, sizes: Sequence[int], dims: Sequence[int]) -> Tensor:
     """The gradient of a tensor of ``sizes``, summed over those of ``dims`` that prove to be 1."""
     for dim in dims:
         size, total = sizes[dim], grad.sum(dim, keepdim=True)
