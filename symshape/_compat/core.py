@@ -58,6 +58,10 @@ pop_function_mode = private("torch._C", "_pop_torch_function_stack")
 excluding_functionalize = functools.partial(
     private("torch._C", "_SetExcludeDispatchKeyGuard"), DispatchKey.Functionalize
 )
+# Beneath a dispatch mode, a kernel's own lazy conjugates would be taken for their originals.
+with_conjugates = functools.partial(
+    private("torch._C", "_SetExcludeDispatchKeyGuard"), DispatchKey.Conjugate, False
+)
 exclude_functionalize_from_now_on = functools.partial(
     private("torch._C", "_dispatch_tls_set_dispatch_key_excluded"), DispatchKey.Functionalize, True
 )

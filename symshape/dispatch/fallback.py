@@ -69,7 +69,8 @@ def run(call: Call) -> Result:
         return backend.move(data.contiguous(), home) if to_host else data
 
     args, kwargs = call.mapped(concrete)
-    returned = info.op(*args, **kwargs)
+    with core.with_conjugates():
+        returned = info.op(*args, **kwargs)
     originals = {}
     for target in call.targets():
         copy = copies[id(target)]

@@ -1,14 +1,13 @@
 """Fourier transforms and spectrograms, on zero-filled buffers.
 
 That serves dynamic dimensions that are not transformed, and those that are given a static length,
-to which eager too would pad them with zeros.
+to which eager too would pad them with zeros. ``bluestein`` has those of a dynamic length.
 """
 
 from __future__ import annotations
 
 import functools
 import math
-from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -23,39 +22,26 @@ from symshape.dispatch.registry import function, rule
 from symshape.layouts.views import wrap_dim
 from symshape.ops._kit.buffers import at_capacity, cut_to
 from symshape.ops._kit.composite import composite, composite_with_func, dynamic_or_lacking
+from symshape.ops._kit.spectra import TRANSFORMS, dims_and_lengths, named
 from symshape.runtime.checks import require
 from symshape.tensors.padded.value import Padded
 
 _LONGEST_MATRIX = 4096  # of a frame whose transform is a product, which then takes 64 MiB
 
 
-def _transform(
-    func: Func, input: Tensor, *args: Argument, norm: str | None = None, **options: Argument
-) -> Result:
-    rank = func.__name__[-1]
-    given = dict(zip(("n" if rank == "t" else "s", "dim", "norm"), args)) | options
-    lengths: Any
-    dims: Any
-    if rank == "t":
-        lengths, dims = [given.get("n")], [given.get("dim", -1)]
-    else:
-        lengths, dims = given.get("s"), given.get("dim", (-2, -1) if rank == "2" else None)
-        dims = range(-len(lengths or input.shape), 0) if dims is None else dims
-        dims = [dims] if isinstance(dims, int) else dims
+@composite_with_func(*TRANSFORMS)
+def transform(func: Func, input: Tensor, *args: Argument, **options: Argument) -> Result:
+    given = named(func, args, options)
     sizes, transformed = list(input.shape), {}
-    for dim, length in zip(dims, lengths or [None] * len(dims)):
+    for dim, length in zip(*dims_and_lengths(func, input, given)):
         dim = wrap_dim(dim, input.dim())
-        transformed[dim] = sizes[dim] if length is None or length == -1 else length
+        transformed[dim] = sizes[dim] if length is None else length
     if any(type(length) is not int for length in transformed.values()):
         return NotImplemented
     if not input.is_contiguous() and any(type(sizes[dim]) is not int for dim in transformed):
         return NotImplemented  # the result's strides turn on whether eager pads or cuts
-    result = func(at_capacity(input), **{"norm": norm, **given})
+    result = func(at_capacity(input), **given)
     return cut_to(result, [result.shape[d] if d in transformed else n for d, n in enumerate(sizes)])
-
-
-for _kind in ("fft", "ifft", "rfft", "irfft", "hfft", "ihfft"):
-    composite_with_func(*(f"fft.{_kind}{suffix}" for suffix in ("", "2", "n")))(_transform)
 
 
 @functools.lru_cache(maxsize=8)

@@ -15,12 +15,12 @@ import torch
 from torch import Tensor, linalg
 
 from symshape._compat import autocast, core
-from symshape._compat.backend import lacks
+from symshape._compat.backend import backend_of, lacks
 from symshape._compat.core import Argument, Ctx, Func, OpOverload, Result
 from symshape._compat.names import aten
 from symshape._compat.trees import map_values
 from symshape.dispatch.call import Call
-from symshape.dispatch.registry import function, on_the_host, rule, where_lacking
+from symshape.dispatch.registry import function, intercept, on_the_host, rule, where_lacking
 from symshape.ops._kit.broadcasting import broadcast_to, common_sizes, shared_size
 from symshape.ops._kit.buffers import at_capacity, cut_to
 from symshape.ops._kit.composite import composite, composite_with_func, needs_gradient, precondition
@@ -31,6 +31,7 @@ from symshape.runtime.context import here, using
 from symshape.runtime.scope import Scope
 from symshape.runtime.sizes import Size, to_terms
 from symshape.tensors.padded.value import Padded
+from symshape.tensors.tensor import Tracked
 
 # The dimensions of each operand after its batch, then those of each result that may be dynamic.
 # A capital must be static, in one operand at least. "P" is a vector of pivots.
@@ -132,6 +133,20 @@ def _is_a_lacking_batch(call: Call) -> bool:
 
 
 on_the_host(aten._linalg_svd, aten.linalg_pinv, when=_is_a_lacking_batch)
+
+
+_CONJUGATING = (aten.linalg_pinv.atol_rtol_tensor, aten.linalg_lstsq.default)
+on_the_host(*_CONJUGATING, when=lambda call: call.tensors[0].is_complex())
+
+
+@intercept(*_CONJUGATING)
+def with_conjugates(op: OpOverload, x: Tensor, *args: Argument, **options: Argument) -> Result:
+    """These kernels make lazy conjugates. The fallback, for the other cases, heeds them too."""
+    are_plain = Tracked not in map(type, (x, *args, *options.values()))
+    if not (x.is_complex() and are_plain and backend_of(x.device).has_strides):
+        return NotImplemented
+    with core.with_conjugates():
+        return op(x, *args, **options)
 
 
 @rule(aten.linalg_inv_ex.default, always=where_lacking)

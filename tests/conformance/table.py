@@ -51,7 +51,7 @@ eager raises, and autocast compares the forward pass alone where only eager's ba
 | modules | {module_samples} | In training and in evaluation, where those differ. Buffers and the parameters' gradients are compared too. |
 
 An op that syncs reads its sizes and runs at the true size. Many sync only in some samples, such as
-a Fourier transform along the dynamic dimension itself, and need none over a dynamic batch.
+`linalg.svd` of a matrix with a dynamic side, and need none over a dynamic batch.
 `symshape.register_rule` adds a rule for any op.
 
 ## Results

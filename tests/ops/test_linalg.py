@@ -97,6 +97,16 @@ def test_a_long_transform_is_as_accurate_as_eagers(length):
     assert spectrum.cpu()[0].imag == 0
 
 
+@pytest.mark.parametrize("is_dynamic", [False, True])
+def test_kernels_that_conjugate_match_eager(is_dynamic, device):
+    def solutions(mask, x):
+        a = torch.complex(x, x.cos())[mask if is_dynamic else list(SOME)]
+        return torch.linalg.pinv(a), torch.linalg.lstsq(a, a.square(), driver="gelss").solution
+
+    mask, x = Case(None).inputs(SOME)
+    assert_matches_eager(solutions, mask, x.detach(), device=device, rtol=1e-4, atol=1e-4)
+
+
 def test_a_singular_matrix_among_the_true_ones_raises():
     matrices = torch.stack([torch.eye(2), torch.zeros(2, 2)])
     with symshape.track(padding="bound"):

@@ -8,8 +8,8 @@ from torch import Tensor
 
 from symshape._compat.core import Args, Argument, Func, Kwargs
 
-KINDS = ("fft", "ifft", "rfft", "irfft", "hfft", "ihfft")
-TRANSFORMS = [f"fft.{kind}{rank}" for kind in KINDS for rank in ("", "2", "n")]
+_KINDS = ("fft", "ifft", "rfft", "irfft", "hfft", "ihfft")
+TRANSFORMS = [f"fft.{kind}{rank}" for kind in _KINDS for rank in ("", "2", "n")]
 
 
 def named(func: Func, args: Args, options: Kwargs) -> Kwargs:
