@@ -12,7 +12,7 @@ PYTEST := $(BIN)/pytest -q -n 2
 
 export PJRT_DEVICE ?= CPU
 
-.PHONY: demo test test-long lint bench conformance fuzz test-latest test-latest-core test-torch-2.13
+.PHONY: demo test test-long lint bench conformance zoo fuzz test-latest test-latest-core test-torch-2.13
 
 $(VENV)/.installed: pyproject.toml
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
@@ -47,6 +47,9 @@ bench: $(VENV)/.installed
 
 conformance: $(VENV)/.installed
 	$(BIN)/python -m tests.conformance
+
+zoo: $(VENV)/.installed
+	$(BIN)/python -m tests.zoo
 
 fuzz: $(VENV)/.installed
 	SYMSHAPE_FUZZ=long $(PYTEST) tests/fuzz

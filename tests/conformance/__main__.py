@@ -5,7 +5,8 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 
 from tests.conformance import table
-from tests.conformance.runner import ROOT, Setting, outcomes
+from tests.conformance.runner import Setting, outcomes
+from tests.workers import ROOT
 
 SETTINGS = {
     "first": Setting("cpu", dim=0, samples=12),

@@ -1,7 +1,6 @@
 """Compares ops with eager, in a process that may die. Prints one line of JSON for each op."""
 
 import contextlib
-import faulthandler
 import json
 import re
 import sys
@@ -13,7 +12,8 @@ from torch.utils._pytree import tree_leaves, tree_map
 
 import symshape
 from tests.conformance import samples
-from tests.conformance.runner import MARK, Outcome, Setting
+from tests.conformance.runner import Outcome, Setting
+from tests.workers import serve
 
 _SECONDS_FOR_AN_OP = 300
 # Of an entry itself, and of its tensor's largest.
@@ -190,14 +190,7 @@ def main():
 
         torch_xla.device()
     names = names or samples.names(setting)
-    print(MARK, json.dumps(names), flush=True)
-    for name in names:
-        faulthandler.dump_traceback_later(_SECONDS_FOR_AN_OP, exit=True)
-        outcome = check(name, setting)
-        print(MARK, json.dumps(vars(outcome)), flush=True)
-        if setting.device == "xla" and not outcome.is_right:
-            # A graph that XLA could not lower would fail every later op of this process.
-            return print(MARK, json.dumps(None), flush=True)
+    serve(names, lambda name: check(name, setting), _SECONDS_FOR_AN_OP, setting.device == "xla")
 
 
 if __name__ == "__main__":

@@ -1,0 +1,1 @@
+"""Small architectures from other libraries, under ``auto`` on XLA. See ``make zoo``."""

@@ -1,0 +1,68 @@
+"""The page of results, docs/zoo.md."""
+
+from importlib.metadata import version
+
+_PAGE = """\
+# Zoo
+
+How well-known architectures fare, unmodified, on XLA under `track(auto=True)`. `make zoo` measures
+it and writes this page, here with torch_xla {version} on the CPU (`PJRT_DEVICE=CPU`).
+
+{summary}
+
+## Method
+
+Each model has random weights and is cut down to a layer or two. It runs forward and backward for
+ten steps, with dropout off, on inputs that change size: the length of a text or a sound, the
+height and width of an image, the nodes and edges of a graph, the objects in a scene, or else the
+batch. A model named for inference runs forward only.
+
+| column | meaning |
+|---|---|
+| right | The output, the loss and every gradient are CPU eager's on each step. An entry may \
+differ by 1e-3 of its tensor's largest, plus 1e-6 of the step's. **wrong** is a different answer \
+with no error. |
+| settled | At most one of the last six steps compiles anything, by XLA's own count. |
+| reads | Transfers from the device in one of those steps, on average, by XLA's own count. |
+| line at fault | The line that raises, or else that recompiles most, or else that reads most. |
+{libraries}"""
+
+_LIBRARY = """
+## {library} {version}
+
+| model | right | settled | reads | line at fault |
+|---|---|---|---|---|
+{rows}
+"""
+
+
+def row(outcome):
+    right = {"right": "yes", "wrong": "**wrong**"}.get(outcome.verdict, outcome.verdict)
+    settled = "yes" if outcome.is_settled else "no"
+    reads = "" if outcome.reads is None else f"{round(outcome.reads, 1):g}"
+    fault = outcome.fault.replace("|", r"\|")
+    return f"| `{outcome.name}` | {right} | {settled} | {reads} | {fault} |"
+
+
+def summary(outcomes):
+    right = [outcome for outcome in outcomes if outcome.is_right]
+    wrong = sum(outcome.verdict == "wrong" for outcome in outcomes)
+    return (
+        f"Of {len(outcomes)} models, {len(right)} are right, {wrong} silently wrong, and "
+        f"{len(outcomes) - len(right) - wrong} stop with an error. "
+        f"Of those that are right, {sum(outcome.is_settled for outcome in right)} are settled, and "
+        f"{sum(not outcome.reads for outcome in right)} never read the device once warm."
+    )
+
+
+def page(outcomes, library_of):
+    rows = {}
+    for outcome in sorted(outcomes, key=lambda outcome: outcome.name):
+        rows.setdefault(library_of[outcome.name], []).append(row(outcome))
+    libraries = "".join(
+        _LIBRARY.format(library=library, version=version(library), rows="\n".join(rows[library]))
+        for library in sorted(rows)
+    )
+    return _PAGE.format(
+        version=version("torch_xla"), summary=summary(outcomes), libraries=libraries
+    )

@@ -1,0 +1,95 @@
+"""Runs models on XLA under ``auto`` and compares them with eager, in a process that may die."""
+
+import json
+import os
+import sys
+import traceback
+import warnings
+
+import torch
+import torch_xla
+from torch.utils._pytree import tree_leaves
+from torch_xla.debug import metrics
+
+import symshape
+from symshape.auto import places
+from symshape.runtime.source import Site
+from tests.workers import serve
+from tests.zoo.catalogue import LOOPS
+from tests.zoo.runner import WARM_UP, Outcome
+
+_SECONDS_FOR_A_MODEL = 600
+_CORE = tuple(os.path.dirname(package.__file__) + os.sep for package in (torch, symshape))
+
+
+def difference(found, wanted):
+    """The first way in which a step's tensors are not eager's, if there is one.
+
+    A gradient that should be zero is all rounding, so the step's largest entry also counts.
+    """
+
+    def largest(x):
+        return max(x[x.isfinite()].abs().tolist(), default=0) if x.is_floating_point() else 0
+
+    for step, (ours, eagers) in enumerate(zip(found, wanted, strict=True), 1):
+        if len(ours) != len(eagers):
+            return f"step {step} gives {len(ours)} tensors, and eager {len(eagers)}"
+        scales = list(map(largest, eagers))
+        for at, (x, y, scale) in enumerate(zip(ours, eagers, scales)):
+            try:
+                allowed = 1e-3 * scale + 1e-6 * max(scales)
+                torch.testing.assert_close(x.cpu(), y, rtol=0, atol=allowed)
+            except AssertionError as error:
+                return f"step {step}, tensor {at}: {' '.join(str(error).split())}"
+    return None
+
+
+def _raised(error):
+    frames = traceback.extract_tb(error.__traceback__)
+    frame = [frame for frame in frames if not frame.filename.startswith(_CORE)][-1]
+    words = str(error).partition("\n")[0][:160]
+    return f"`{Site(frame.filename, frame.lineno)}`: {type(error).__name__}: {words}"
+
+
+def _at_fault(trace, is_settled):
+    """The line that most often recompiled after the warm-up, or else that read the most."""
+    late = [r for r in trace.recompiles if not is_settled and max(r.steps, default=0) > WARM_UP]
+    worst = max(late or trace.syncs, key=lambda record: record.count, default=None)
+    return f"`{worst.site}`: {worst.cause}" if worst else ""
+
+
+def check(name):
+    loop, wanted, found, compiles, reads = LOOPS[name][1], [], [], [], []
+
+    def report(results):
+        torch_xla.sync()
+        compiles.append(metrics.counter_value("UncachedCompile"))
+        reads.append((metrics.metric_data("TransferFromDeviceTime") or [0])[0])
+        metrics.clear_all()
+        found.append([x.detach() for x in tree_leaves(results)])
+
+    loop("cpu", lambda results: wanted.append([x.detach().clone() for x in tree_leaves(results)]))
+    places._places.clear()  # models share the loop's lines, and must not learn from one another
+    metrics.clear_all()
+    try:
+        with symshape.track(auto=True) as trace:
+            loop("xla", report)
+    except Exception as error:
+        traceback.print_exception(error)
+        return Outcome(name, "raises", fault=_raised(error))
+    print(name, compiles, *trace.recompiles, *trace.syncs, sep="\n  ", file=sys.stderr)
+    is_settled, reads = sum(map(bool, compiles[WARM_UP:])) <= 1, reads[WARM_UP:]
+    wrong = difference(found, wanted)
+    fault = wrong or (_at_fault(trace, is_settled) if any(reads) or not is_settled else "")
+    return Outcome(name, "wrong" if wrong else "right", is_settled, sum(reads) / len(reads), fault)
+
+
+def main():
+    warnings.simplefilter("ignore")
+    _, names = json.load(sys.stdin)
+    torch_xla.device()
+    serve(names, check, _SECONDS_FOR_A_MODEL, on_xla=True)
+
+
+if __name__ == "__main__":
+    main()
