@@ -70,7 +70,7 @@ class _Seeds(threading.local):
     it waits until the chain has run through several reads.
     """
 
-    _READS, _DRAWS = 2, 1024
+    _READS = 2
 
     last: int | None = None
     reads = 0
@@ -83,9 +83,7 @@ class _Seeds(threading.local):
                 xla.set_random_seed(seed, device)
 
     def _leads_to(self, seed: int | None, later: int | None) -> bool:
-        if seed is None or later is None:
-            return False
-        return later in xla.seeds_after(seed, self._DRAWS)
+        return seed is not None and later is not None and xla.is_drawn_from(seed, later)
 
 
 _seeds = _Seeds()

@@ -7,7 +7,7 @@ import importlib
 import inspect
 import os
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
 import torch
@@ -155,11 +155,18 @@ def set_random_seed(seed: int | None, device: str = "") -> None:
         _binding("_xla_set_rng_seed")(seed, device)
 
 
-def seeds_after(seed: int, count: int) -> Iterator[int]:
-    """The seeds of the next random ops."""
-    for _ in range(count):
-        seed = (2531011 + 214013 * seed) % 2**64
-        yield seed
+def is_drawn_from(seed: int, later: int) -> bool:
+    """Whether fewer than 1,024 random ops lead from one seed to the other.
+
+    Each takes a seed to ``factor * seed + term``. A run of 2**n ops flips bit n and none below it,
+    so the low ten bits tell which runs to take.
+    """
+    factor, term = 214013, 2531011
+    for bit in range(10):
+        if (seed ^ later) >> bit & 1:
+            seed = (factor * seed + term) % 2**64
+        factor, term = factor * factor % 2**64, (factor + 1) * term % 2**64
+    return seed == later
 
 
 def host_runs() -> int:

@@ -66,12 +66,12 @@ class Call:
                 continue
             if kind is Tracked:
                 self.tensors.append(value)
-                self.tracked = True
-                if value._storage.backend is not EAGER:
-                    self.backend = value._storage.backend
-                self.dynamic |= value._layout.is_dynamic
-                self.row_major &= value._layout.is_standard
-                self.tracks_grad |= value._scope is not None or value._storage.tracks_grad
+                self.tracked, storage, layout = True, value._storage, value._layout
+                if storage.backend is not EAGER:
+                    self.backend = storage.backend
+                self.dynamic |= layout.is_dynamic
+                self.row_major &= layout.is_standard
+                self.tracks_grad |= value._scope is not None or storage.tracks_grad
             elif isinstance(value, Tensor):
                 self.tensors.append(value)
                 self.tracks_grad |= kind is GradTracked
@@ -117,7 +117,9 @@ class Call:
 
     def needs_gradient(self) -> bool:
         """Whether autograd records it, or the ``autograd.Function`` that it is part of."""
-        return self.is_differentiated() if torch.is_grad_enabled() else core.in_custom_forward()
+        if torch.is_grad_enabled():
+            return core.any_requires_grad(self.tensors)
+        return core.in_custom_forward()
 
 
 def _adopted(value: Argument) -> Argument:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import operator
+
 import torch
 from torch import Tensor
 
@@ -25,6 +27,7 @@ from symshape.tensors.tensor import unwrap
 
 # The CPU raises on an integer zero divisor, even in padding.
 _DIVIDING = {f"aten::{name}" for name in ("div", "floor_divide", "remainder", "fmod")}
+_sizes_of, _data_of = operator.attrgetter("sizes"), operator.attrgetter("data")
 
 
 def run(call: Call) -> Result:
@@ -32,7 +35,7 @@ def run(call: Call) -> Result:
     operands = list(map(unwrap, call.tensors))
     if not operands or call.info.depends_on_data:  # torch tags `equal` as pointwise
         return NotImplemented
-    sizes, *others = {x.sizes: None for x in operands}
+    sizes, *others = dict.fromkeys(map(_sizes_of, operands))
     if others:
         sizes = broadcast_sizes(sizes, *others)
         reserve(sizes, operands[0].dtype)
@@ -41,7 +44,7 @@ def run(call: Call) -> Result:
         ]
         # Making sizes agree may have tightened capacities.
         operands = [x.resized(x.sizes) for x in operands]
-    data = [x.data for x in operands]
+    data = list(map(_data_of, operands))
     if (
         call.info.name in _DIVIDING
         and not data[-1].is_floating_point()
@@ -54,7 +57,7 @@ def run(call: Call) -> Result:
         if result is NotImplemented:
             return result
         return finish(call, map_values(lambda y: Padded(y, sizes), result), data)
-    laid_out = probe.results(call) if len(sizes) > 1 else None
+    laid_out = probe.results(call) if len(sizes) > 1 and not call.row_major else None
     return allocate(call, result, dense(sizes, laid_out[0].order if laid_out else None))
 
 

@@ -52,10 +52,11 @@ class DispatchMode(core.TorchDispatchMode):
     def __torch_dispatch__(
         self, op: OpOverload, types: Types, args: Args = (), kwargs: Kwargs | None = None
     ) -> Result:
-        if (query := _QUERIES.get(id(op))) and type(args[0]) is Tracked:
-            return query(*args)
-        if query and op is aten.size.default and is_wrapper(args[0]):
-            return plain_sizes(args[0])
+        if query := _QUERIES.get(id(op)):
+            if type(args[0]) is Tracked:
+                return query(*args)
+            if op is aten.size.default and is_wrapper(args[0]):
+                return plain_sizes(args[0])
         if types and _any_foreign(types, "__torch_dispatch__"):
             return NotImplemented  # another subclass goes first, and its inner ops come back here
         context, outer = self.context, local.context

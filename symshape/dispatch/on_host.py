@@ -18,16 +18,13 @@ from symshape.runtime.syncs import sync
 
 
 class _Seen:
-    """The count when an op last began or ended, so that one inside another is reported once."""
+    """The counts when an op last began or ended, so that one inside another is reported once."""
 
-    count: int | None = None
+    runs: int | None = None
+    scalars = 0  # which are among the runs, so they cannot change alone
 
-
-def run_on_xla(run: Callable[[Call], Result], call: Call) -> Result:
-    if not xla.HAS_32_BIT_LONGS:
-        return _reporting(run, call)
-    with narrow_longs.mended():
-        return _reporting(run, call)
+    def note(self, runs: int) -> None:
+        self.runs, self.scalars = runs, xla.scalar_reads()
 
 
 def _reporting(run: Callable[[Call], Result], call: Call) -> Result:
@@ -38,15 +35,24 @@ def _reporting(run: Callable[[Call], Result], call: Call) -> Result:
         return run(call)
     if call.info.written and call.info.name != "aten::copy_" and _writes_to_the_host(call):
         sync(".cpu()")
-    seen, has_company = context.state[_Seen], threading.active_count() > 1
-    scalars = xla.scalar_reads() if has_company else 0
-    before = seen.count = xla.host_runs()
+    seen = context.state[_Seen]
+    if (before := xla.host_runs()) != seen.runs:
+        seen.note(before)
+    scalars = seen.scalars
     result = run(call)
-    if (after := xla.host_runs()) != seen.count:
-        seen.count = after
-        if _is_ours(call, has_company and after - before == xla.scalar_reads() - scalars):
+    if (after := xla.host_runs()) != seen.runs:
+        seen.note(after)
+        if _is_ours(call, only_scalars=after - before == seen.scalars - scalars):
             sync(f"{call.info.name}{remedies.ON_THE_HOST}")
     return result
+
+
+def _with_narrow_longs(run: Callable[[Call], Result], call: Call) -> Result:
+    with narrow_longs.mended():
+        return _reporting(run, call)
+
+
+run_on_xla = _with_narrow_longs if xla.HAS_32_BIT_LONGS else _reporting
 
 
 def _writes_to_the_host(call: Call) -> bool:
@@ -56,6 +62,6 @@ def _writes_to_the_host(call: Call) -> bool:
 
 def _is_ours(call: Call, only_scalars: bool) -> bool:
     """The counter is the process's, and another thread may be logging a loss, or tracing."""
-    if only_scalars and all(x.ndim for x in call.tensors):
+    if only_scalars and threading.active_count() > 1 and all(x.ndim for x in call.tensors):
         return False
     return launching.is_alone()

@@ -137,7 +137,7 @@ def _take_first_way(call: Call) -> Result:
         for always in ENTRIES[call.info.functional or call.info].always:
             call.needs_rule = call.needs_rule or always(call)
     for applies, run in entry.routes:
-        if applies(call):
+        if applies is unconditionally or applies(call):
             try:
                 result = run(call)
             except Unavailable:
@@ -160,7 +160,8 @@ def dispatch(info: OpInfo, args: Args, kwargs: Kwargs) -> Result:
         return rollback.guarded(call, sparse.run) if guards else sparse.run(call)
     if call.backend.compiles_per_shape and not here().has_accelerator:
         note_accelerator()
-    values = _annotations(call)
+    annotate = ENTRIES[info.functional or info].annotate
+    values = annotate and _annotations(annotate, call)
     if info.written:
         result = _write(call)
         if call.args is not args:  # the op returns the very tensor that it was given
@@ -197,13 +198,11 @@ def _write(call: Call) -> Result:
     return result
 
 
-def _annotations(call: Call) -> Result:
+def _annotations(annotate: Func, call: Call) -> Result:
     """Taken before the op runs, because a write makes what is known of its target stale."""
-    info = call.info.functional or call.info
-    annotate = ENTRIES[info].annotate
-    if annotate is None or (call.info.written and call.info.written[0][0] != 0):
+    if call.info.written and call.info.written[0][0] != 0:
         return None
-    return annotate(info.op, *call.args, **call.kwargs)
+    return annotate((call.info.functional or call.info).op, *call.args, **call.kwargs)
 
 
 def _describe(call: Call, result: Result, values: Result) -> None:

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from symshape.layouts.layout import Layout, dense_order
+from symshape.layouts.layout import Layout, dense, dense_order
 from symshape.symbolic.terms import memoised
 
 
@@ -26,11 +26,16 @@ class Cut:
     dims: tuple[int, ...]
 
 
+def _moving(window: Layout) -> tuple[int, ...]:
+    """The dimensions along which the address changes, outermost first."""
+    dims = [dim for dim, size in enumerate(window.sizes) if size > 1 and window.strides[dim]]
+    return tuple(sorted(dims, key=lambda dim: -window.strides[dim]))
+
+
 @memoised
 def cut(window: Layout, length: int) -> Cut | None:
     """The cut of ``length`` elements that gives ``window``, unless its strides interleave."""
-    moving = [d for d, n in enumerate(window.sizes) if n > 1 and window.strides[d]]
-    dims = tuple(sorted(moving, key=lambda d: -window.strides[d]))
+    dims = _moving(window)
     if not dims:
         return Cut(window.offset, (), (), ())
     outer = window.strides[dims[0]]
@@ -45,7 +50,7 @@ def cut(window: Layout, length: int) -> Cut | None:
     return None
 
 
-Move = tuple[str, tuple[Any, ...]]  # reshape, fit, slice, permute or expand, and its arguments
+Move = tuple[str, tuple[Any, ...]]  # reshape, fit, slice, select, permute or expand, with arguments
 
 
 def inverse(order: Sequence[int]) -> tuple[int, ...]:
@@ -55,13 +60,35 @@ def inverse(order: Sequence[int]) -> tuple[int, ...]:
 @memoised
 def moves(home: Layout, buffer: tuple[int, ...], window: Layout) -> tuple[Move, ...] | None:
     """The fewest ops that take the buffer to ``window``, or None if it has no cut."""
-    length, order = math.prod(buffer), dense_order(home)
-    found = cut(window, length)
-    if found is None or order is None:
+    order = dense_order(home)
+    if order is None:
         return None
+    cuts = _aligned(window, tuple(buffer[dim] for dim in order)), cut(window, math.prod(buffer))
+    routes = [_moves(buffer, order, found, window) for found in cuts if found]
+    return min(routes, key=len, default=None)
+
+
+def _aligned(window: Layout, shape: tuple[int, ...]) -> Cut | None:
+    """The cut that only slices the dimensions that a row-major ``shape`` has already."""
+    moving, rest = list(_moving(window)), window.offset
+    slices = []
+    for axis, (length, unit) in enumerate(zip(shape, dense(shape).strides)):
+        (first, rest), size, step = divmod(rest, unit), 1, 1
+        if moving and window.strides[moving[0]] % unit == 0 and length > 1:
+            dim = moving.pop(0)
+            size, step = window.sizes[dim], window.strides[dim] // unit
+        if (last := first + (size - 1) * step) >= length:
+            return None
+        slices.append((axis, first, last + 1, step))
+    return None if moving or rest else Cut(0, shape, tuple(slices), _moving(window))
+
+
+def _moves(
+    buffer: tuple[int, ...], order: tuple[int, ...], found: Cut, window: Layout
+) -> tuple[Move, ...]:
     route = _Route(buffer)
     route.permute(order)
-    count = math.prod(found.shape)
+    length, count = math.prod(buffer), math.prod(found.shape)
     if found.start or count != length:
         route.reshape((length,))
         route.slice(0, min(found.start, length), found.start + count, 1)
@@ -99,6 +126,10 @@ class _Route:
 
     def reshape(self, shape: tuple[int, ...]) -> None:
         self._take_back("reshape")
+        if self.taken and self.taken[-1][0] == "slice":
+            _, (dim, start, *_), before = self.taken[-1]
+            if self.shape[dim] == 1 and shape == (*before[:dim], *before[dim + 1 :]):
+                self.taken[-1], self.shape = ("select", (dim, start), before), shape
         self.resize("reshape", shape)
 
     def permute(self, order: tuple[int, ...]) -> None:
@@ -106,14 +137,21 @@ class _Route:
             return
         if earlier := self._take_back("permute"):
             return self.permute(tuple(earlier[dim] for dim in order))
-        self._take("permute", (order,), tuple(self.shape[dim] for dim in order))
+        shape = tuple(self.shape[dim] for dim in order)
+        moving = [dim for dim in order if self.shape[dim] != 1]
+        if moving == sorted(moving):
+            return self.reshape(shape)
+        self._take("permute", (order,), shape)
 
     def slice(self, dim: int, start: int, stop: int, step: int) -> None:
         size = len(range(self.shape[dim])[start:stop:step])
-        if size != self.shape[dim]:
-            self._take(
-                "slice", (dim, start, stop, step), (*self.shape[:dim], size, *self.shape[dim + 1 :])
-            )
+        if size == self.shape[dim]:
+            return
+        if order := self._take_back("permute"):  # which may have nothing left to move afterwards
+            self.slice(order[dim], start, stop, step)
+            return self.permute(order)
+        shape = (*self.shape[:dim], size, *self.shape[dim + 1 :])
+        self._take("slice", (dim, start, stop, step), shape)
 
 
 def _cut_range(window: Layout, dims: tuple[int, ...], start: int, total: int) -> Cut | None:

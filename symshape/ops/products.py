@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from symshape._compat import core
 from symshape._compat.backend import lacks
 from symshape._compat.core import Argument, Func, OpOverload, Result
 from symshape._compat.names import aten
@@ -132,8 +133,10 @@ def two_matrices(func: Func, *factors: Argument, **options: Argument) -> Result:
     ):
         return NotImplemented
     a, b = factors
-    plain = a.dim() == 2 and b.dim() == 2 and not (_is_dynamic_column(a) or _is_dynamic_column(b))
-    return a.mm(b) if plain else NotImplemented
+    if a.dim() != 2 or b.dim() != 2:
+        return NotImplemented
+    is_column = core.any_requires_grad(a, b) and any(map(_is_dynamic_column, factors))
+    return NotImplemented if is_column else a.mm(b)
 
 
 @composite("F.linear")

@@ -61,12 +61,13 @@ def _with_infinity(extremes: Tensor, data: Tensor, dims: list[int], infinity: fl
 @rule(aten.max, aten.amax, aten.min, aten.amin, aten.count_nonzero, always=_goes_wrong)
 def reduce(op: OpOverload, x: Padded, *args: Argument, **options: Argument) -> Result:
     dim, keepdim = (*args, None, False)[0], len(args) > 1 and args[1]
-    if op in (aten.any.dims, aten.all.dims) and dim == []:  # for these, none means none
+    if dim == [] and op in (aten.any.dims, aten.all.dims):  # for these, none means none
         return x.like(op(x.data, *args))
-    identity, dims = _IDENTITIES[op.overloadpacket], reduced_dims(x, dim)
+    packet, dims = op.overloadpacket, reduced_dims(x, dim)
+    identity = _IDENTITIES[packet]
     sizes = reduced_sizes(x, dims, keepdim)
     if identity in (lowest, highest):
-        require_entries(x, dims, op.overloadpacket.__name__)
+        require_entries(x, dims, packet.__name__)
     if dim is None and op in (aten.argmax.default, aten.argmin.default):
         flat = strided.reshape(x, (product(x.sizes),))  # the index counts no padding
         return Padded(op(flat.filled(identity(x.dtype))).reshape(sizes))
@@ -78,7 +79,7 @@ def reduce(op: OpOverload, x: Padded, *args: Argument, **options: Argument) -> R
     if op is aten.nansum.default and lacks(data.device, "nansum"):
         op, data = aten.sum.dim_IntList, data.masked_fill(data != data, 0)
         args = (dims, keepdim)
-    if op.overloadpacket is aten.count_nonzero and lacks(data.device, "count_nonzero"):
+    if packet is aten.count_nonzero and lacks(data.device, "count_nonzero"):
         op, data, args = aten.sum.dim_IntList, data != 0, (dims,)
     result = op(data, *args, **options)
     if identity in (lowest, highest) and lacks(data.device, "amax") and dims:
@@ -86,6 +87,8 @@ def reduce(op: OpOverload, x: Padded, *args: Argument, **options: Argument) -> R
         if first.is_floating_point():
             first = _with_infinity(first, data, dims, identity(x.dtype))
             result = (first, *rest) if rest else first
+    if isinstance(result, Tensor):
+        return Padded(result, sizes)
     return map_values(lambda data: Padded(data, sizes), result)
 
 

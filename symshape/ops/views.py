@@ -19,7 +19,7 @@ from symshape.dispatch.mutation import rebind
 from symshape.dispatch.overloads import info_of, overloads
 from symshape.dispatch.registry import decompose_as_torch_does, function, intercept, where_lacking
 from symshape.dispatch.results import Ordered, allocate, finish, record
-from symshape.layouts import reshape, views
+from symshape.layouts import reshape, unconditional, views
 from symshape.layouts.layout import Layout, dense, extent, interned, is_empty
 from symshape.ops._kit.composite import needs_gradient
 from symshape.runtime import judge
@@ -80,7 +80,14 @@ def _is_native(x: Tensor, *arguments: Argument) -> bool:
 
 
 def _any_symbolic(values: Args) -> bool:
-    return bool(leaves(values, SYMBOLIC))
+    return bool(values and leaves(values, SYMBOLIC))
+
+
+def _frozen(value: Argument) -> Argument:
+    """An argument as view algebra takes it, and as a key."""
+    if type(value) is int:
+        return value
+    return tuple(map(to_term, value)) if isinstance(value, list | tuple) else to_term(value)
 
 
 def _derive(name: str, source: Layout, dtype: torch.dtype, args: Args, kwargs: Kwargs) -> Result:
@@ -93,8 +100,9 @@ def _derive(name: str, source: Layout, dtype: torch.dtype, args: Args, kwargs: K
         ):
             raise RuntimeError(f"{name} is not supported for tensors of {dtype}")
         dtype = dtype.to_real() if dtype.is_complex else dtype.to_complex()
-    if _any_symbolic(args):
-        args = map_values(to_term, args)
+    args = tuple(map(_frozen, args))
+    if not kwargs and (layout := unconditional.view(_ALGEBRA[name], source, *args)):
+        return layout, dtype
     return _ALGEBRA[name](judge, source, *args, **kwargs), dtype
 
 
@@ -130,7 +138,7 @@ def _alias(name: str, op: OpOverload, x: Tensor, *args: Argument, **kwargs: Argu
     if torch.is_inference_mode_enabled() and not x.is_inference():
         with torch.inference_mode(False):  # a view shares its base's version counter
             return map_values(one, layouts)
-    return map_values(one, layouts)
+    return one(layouts) if type(layouts) is Layout else map_values(one, layouts)
 
 
 def _view(name: str, op: OpOverload, x: Tensor, *args: Argument, **kwargs: Argument) -> Result:

@@ -29,6 +29,7 @@ class Storage:
         "__weakref__",
         "backend",
         "buffer",
+        "device",
         "handles",
         "home",
         "owner",
@@ -39,7 +40,8 @@ class Storage:
 
     def __init__(self, buffer: Tensor, home: Layout, owner: Tensor | None = None) -> None:
         scope = here().scope
-        self.home, self.backend, self.reentry = home, backend_of(buffer.device), scope.reentry
+        self.home, self.device, self.reentry = home, buffer.device, scope.reentry
+        self.backend = backend_of(self.device)
         self.owner = None if owner is None else weakref.ref(owner)
         symbols = home.symbols
         self.scope = scope if symbols else None

@@ -153,7 +153,7 @@ def contiguity(
 def wrap(storage: Storage, layout: Layout, dtype: torch.dtype) -> Tracked:
     """A tensor for ``layout``, which is in the running op's names."""
     tensor = core.make_wrapper(
-        Tracked, (1,) * len(layout.sizes), dtype=dtype, device=storage.buffer.device
+        Tracked, (1,) * len(layout.sizes), dtype=dtype, device=storage.device
     )
     bind(tensor, storage, layout)
     return tensor
@@ -169,10 +169,10 @@ def bind(tensor: Tracked, storage: Storage, layout: Layout) -> None:
         scope, handles = storage.scope, None  # the storage has them
     else:
         scope = here().scope if layout.symbols else None
-        handles = scope and scope.handles(layout.symbols)
-    tensor.__dict__.update(
-        _storage=storage, _layout=layout, _scope=scope, _handles=handles, _shape=None, _strides=None
-    )
+        handles = scope.handles(layout.symbols) if scope else None
+    tensor._storage, tensor._layout = storage, layout
+    tensor._scope, tensor._handles = scope, handles
+    tensor._shape = tensor._strides = None
 
 
 def become(tensor: Tensor, other: Tensor) -> None:
@@ -297,16 +297,16 @@ def _flipped(tensor: Tensor, data: Tensor) -> Tensor:
 def unwrap(tensor: Tensor) -> Padded:
     """The data of any tensor, padded to the capacities that hold now."""
     if type(tensor) is not Tracked:
-        if not is_forgotten_view(tensor):
+        if core.base_of(tensor) is None or not is_forgotten_view(tensor):
             return Padded(tensor, tensor.shape, tensor)
         tensor = tracked(tensor)
     storage, layout, scope = tensor._storage, tensor._layout, local.context.scope  # type: ignore[union-attr]
-    data = storage.buffer
-    is_whole = layout is storage.home and storage.scope is scope and tensor.dtype is data.dtype
+    data, dtype = storage.buffer, tensor.dtype
+    is_whole = layout is storage.home and storage.scope is scope and dtype is data.dtype
     if not (is_whole and data.shape == scope.shapes.get(layout.sizes)):
         layout = layout_of(tensor)
-        data = storage.read(layout, tensor.dtype)
-    if tensor.is_conj() or tensor.is_neg():
+        data = storage.read(layout, dtype)
+    if tensor.is_neg() or (dtype.is_complex and tensor.is_conj()):
         data = _flipped(tensor, data)
     return Padded(data, layout.sizes, tensor)
 

@@ -21,11 +21,12 @@ Dims = int | Sequence[int] | None
 def reduced_dims(x: Padded, dims: Dims) -> list[int]:
     """No dimensions means all of them."""
     listed = [dims] if isinstance(dims, int) else dims or range(x.ndim)
-    return [dim for dim in (wrap_dim(d, x.ndim) for d in listed) if x.ndim]
+    wrapped = [wrap_dim(dim, x.ndim) for dim in listed]
+    return wrapped if x.ndim else []
 
 
 def reduced_sizes(x: Padded, dims: list[int], keepdim: bool) -> Sizes:
-    return tuple(1 if d in dims else n for d, n in enumerate(x.sizes) if keepdim or d not in dims)
+    return tuple([1 if d in dims else n for d, n in enumerate(x.sizes) if keepdim or d not in dims])
 
 
 def require_entries(x: Padded, dims: list[int], name: str) -> None:

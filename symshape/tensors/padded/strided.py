@@ -24,7 +24,17 @@ _MOVES: dict[str, Callable[..., Tensor]] = {
     "permute": Tensor.permute,
     "expand": Tensor.expand,
     "slice": torch.ops.aten.slice.Tensor,
+    "select": Tensor.select,
     "fit": fit,
+}
+# A device with no strides copies anyway, and these spare it the record that it keeps of a view.
+_COPYING_MOVES: dict[str, Callable[..., Tensor]] = {
+    **_MOVES,
+    "reshape": torch.view_copy,
+    "permute": torch.permute_copy,
+    "expand": torch.expand_copy,
+    "slice": torch.slice_copy,
+    "select": torch.select_copy,
 }
 
 
@@ -123,8 +133,9 @@ def read(home: Layout, buffer: Tensor, view: Layout) -> Tensor:
     moves = cuts.moves(home, buffer.shape, window) if window else None
     if moves is None:
         return _Rows(home, buffer, view, shape).read(_permuted(buffer, dense_order(home) or ()))
+    ops = _MOVES if backend.backend_of(buffer.device).has_strides else _COPYING_MOVES
     for name, arguments in moves:
-        buffer = _MOVES[name](buffer, *arguments)
+        buffer = ops[name](buffer, *arguments)
     return buffer
 
 

@@ -43,8 +43,11 @@ def _padding_along(size: Term, length: int, trailing: int, where: torch.device) 
     cache, key = context.scope.computed(size), (size, length, trailing, where)
     found = cache.get(key)
     if found is None:
-        beyond = backend.indices(length, where) >= on_device(size, where)
-        found = cache[key] = along(beyond, 0, trailing + 1)
+        if trailing:
+            found = along(_padding_along(size, length, 0, where), 0, trailing + 1)
+        else:
+            found = backend.indices(length, where) >= on_device(size, where)
+        cache[key] = found
     return found
 
 
@@ -87,8 +90,7 @@ class Padded:
 
     def padding(self, dims: int | Iterable[int] | None = None) -> Tensor | None:
         """Where ``dims`` are padding, as a mask that broadcasts to ``data``. None if nowhere."""
-        dynamic = self.dynamic(dims)
-        if not dynamic:
+        if Term not in map(type, self.sizes) or not (dynamic := self.dynamic(dims)):
             return None
         scope, masks = here().scope, []
         for dim in dynamic:
