@@ -124,7 +124,10 @@ def _run(
 def _generic(layout: Layout) -> Layout:
     """The layout with numbers for its symbols, such that no size or stride collapses."""
     for value in (1009, 5, 2):
-        found = mapped(layout, lambda entry, value=value: evaluate(entry, lambda _: value))  # type: ignore[misc]
+        try:
+            found = mapped(layout, lambda entry, value=value: evaluate(entry, lambda _: value))  # type: ignore[misc]
+        except ZeroDivisionError:  # by a size that these numbers make empty
+            continue
         pairs = zip((*layout.sizes, *layout.strides), (*found.sizes, *found.strides))
         if all(number > 1 for entry, number in pairs if type(entry) is Term):
             return found

@@ -18,7 +18,7 @@ from tests.workers import serve
 from tests.zoo.catalogue import LOOPS
 from tests.zoo.runner import WARM_UP, Outcome
 
-_SECONDS_FOR_A_MODEL = 600
+_SECONDS_FOR_A_MODEL = 300
 _CORE = tuple(os.path.dirname(package.__file__) + os.sep for package in (torch, symshape))
 
 
