@@ -20,6 +20,7 @@ from symshape.dispatch import mirrors
 from symshape.layouts.layout import Layout, Sizes, dense, dense_order
 from symshape.ops._kit.buffers import resize
 from symshape.ops._kit.inputs import uploaded_from, with_sizes
+from symshape.runtime import extremes
 from symshape.runtime.capacity import bucket, prepare_for
 from symshape.runtime.context import current_site, here, untracked
 from symshape.runtime.host_ints import HostInt
@@ -99,6 +100,7 @@ class Promotion:
         self.target: Tensor | None = None  # what it writes to
         self.held: list[Argument] = []  # new symbols' names last as long as something holds them
         self.originals: dict[int, Tensor] = {}  # of the tensors that were replaced
+        self.extreme = extremes.take()
 
     def arguments(self, args: Args, kwargs: Kwargs) -> tuple[Args, Kwargs]:
         name = self.name
@@ -129,7 +131,7 @@ class Promotion:
                 kind, value = int, int(value)
         if kind in (int, HostInt, SymInt):
             meaning = f"an argument of {self.name.strip('_')} that varies"
-            found = self._own(position, to_term(value), meaning)
+            found = self._own(position, self._either(to_term(value)), meaning)
             return value if found is value else to_symint(found)
         if self.name == "__getitem__" and _is_list_of_indices(value):
             indices = torch.as_tensor(value, device=backend.CPU)
@@ -141,6 +143,14 @@ class Promotion:
         """As the first of a packed sequence's batch sizes is, for the state of an ``nn.LSTM``."""
         is_the_hosts = x.is_cpu and self.where.type != "cpu"
         return self.name in _FROM_SIZES and is_the_hosts and not x.ndim and x.dtype == torch.int64
+
+    def _either(self, number: Dim) -> Dim:
+        """For what ``min`` or ``max`` has just chosen, the term that stands for both choices."""
+        if self.extreme is None or self.extreme.chosen != number:
+            return number
+        self.held.append(self.extreme.of_both)
+        found, self.extreme = self.extreme.of_both.value, None
+        return found
 
     def _own(self, key: Hashable, size: Dim, meaning: str) -> Dim:
         """``size``, or if it varies here, a symbol for it."""

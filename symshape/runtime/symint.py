@@ -13,6 +13,7 @@ import sympy
 from symshape._compat import core
 from symshape._compat.core import Argument, Func, Result
 from symshape.layouts.layout import assuming_sizes
+from symshape.runtime import extremes
 from symshape.runtime.checks import read_checks, require
 from symshape.runtime.context import active, here, using
 from symshape.runtime.numbers import SYMBOLIC, WRAPPERS
@@ -51,6 +52,7 @@ class Node(ScopedTerm, core.SymNode):
 
     hint = _hint = None
     shape_env = _ShapeEnv()
+    ordered: tuple[Node, ...] = ()  # for `a < b` or `b > a` of integers, `a` and `b`
 
     def __init__(self, value: Scalar, scope: Scope | None = None, general: bool = False) -> None:
         self.value, self.general = value, general
@@ -123,7 +125,12 @@ class Node(ScopedTerm, core.SymNode):
         return self.read("int()")
 
     def bool_(self) -> bool:
-        return self.read("bool()")
+        answer = self.read("bool()")
+        if self.ordered and (context := active()) and context.options.auto:
+            with using():
+                a, b = (context.scope.term_from(n.scope, n.value) for n in self.ordered)
+                extremes.note(*(a, b) if answer else (b, a))
+        return answer
 
     def guard_float(self, file: object, line: int) -> float:
         return float(self.read("float()"))
@@ -279,7 +286,10 @@ def _method(name: str, meanings: tuple[Func, ...]) -> Callable[..., Node]:
             nodes[1].ask(_require_divisor)
         if name in ("eq", "ne") and nodes[0].pytype is bool:
             return Node(getattr(operator, name)(*(node.bool_() for node in nodes)))
-        return _apply(meanings[-1 if nodes[0].pytype is float else 0], *nodes)
+        result = _apply(meanings[-1 if nodes[0].pytype is float else 0], *nodes)
+        if name in ("lt", "gt") and nodes[0].pytype is nodes[1].pytype is int:
+            result.ordered = nodes if name == "lt" else nodes[::-1]
+        return result
 
     return method
 

@@ -64,6 +64,16 @@ def test_what_varies_stops_compiling_with_no_read(name):
 
 
 @pytest.mark.xla
+def test_min_and_max_of_a_count_give_one_graph_whichever_they_choose():
+    def step(n, on):
+        scores = (x := torch.arange(16.0).to(on))[x > n + 0.5]  # from none to six
+        best = scores.topk(min(3, scores.shape[0])).values
+        return best.sum() / max(scores.shape[0], 1)
+
+    assert compiles_of(step, one_block=True)[1:] == [0] * 5
+
+
+@pytest.mark.xla
 def test_a_tensor_that_arrives_on_the_device_is_padded_by_way_of_the_host():
     found = []
     for n in SIZES:
