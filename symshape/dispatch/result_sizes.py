@@ -89,7 +89,7 @@ def _guesses(
     return [list(map(by_value.get, shape)) for shape in shapes]
 
 
-def _capacity(call: Call, largest: int) -> int:
+def _capacity(call: Call, largest: int, gives_rows: bool) -> int:
     """Room for what later steps may give.
 
     Unless it declares a limit, such an op mostly selects from the rows or entries of an input. It
@@ -100,7 +100,8 @@ def _capacity(call: Call, largest: int) -> int:
     else:
         shapes = [capacities_of(layout_of(tensor).sizes) for tensor in call.tensors]
         rows, entries = max(leaves(shapes), default=0), max(map(math.prod, shapes), default=0)
-        limit = next((n for n in (rows, entries) if n >= largest), bucket(largest))
+        limits = (rows, entries) if gives_rows else (entries,)
+        limit = next((n for n in limits if n >= largest), bucket(largest))
     return max(min(limit, max(bucket(largest), _AMPLE)), 1)
 
 
@@ -112,7 +113,8 @@ def of(call: Call, results: list[Tensor], dynamic: list[Term], where: torch.devi
 
     @functools.cache  # results of one length share it
     def symbol(value: int, largest: int) -> Dim:
-        name, most = info.name.rpartition("::")[2], _capacity(call, largest)
+        most = _capacity(call, largest, gives_rows=max(map(len, shapes)) > 1)
+        name = info.name.rpartition("::")[2]
         meaning = f"a size of the result of {name}"
         return new_symbol(backend.upload(value, where), name, meaning, 0, most, value)
 

@@ -80,6 +80,17 @@ def test_a_few_rows_of_many_are_not_padded_to_them_all():
     assert limits == [1024, 2048, 2048, 5000, 50]
 
 
+@torch.library.custom_op("symshape_tests::positives", mutates_args=())
+def positives(x: torch.Tensor) -> torch.Tensor:
+    return x[x > 0]
+
+
+def test_a_vector_has_room_for_every_entry():
+    positives.register_fake(lambda x: x.new_empty(torch.library.get_ctx().new_dynamic_size()))
+    with symshape.track(padding="bound"):
+        assert symshape.bounds(positives(with_positives(1)).shape[0]) == (0, 64)
+
+
 @torch.library.custom_op("symshape_tests::doubled", mutates_args=())
 def doubled(x: torch.Tensor, times: int) -> torch.Tensor:
     return x.repeat(2 * times)
