@@ -43,7 +43,7 @@ class _Geometry(NamedTuple):
             found.append(
                 (size - 1) * step + excess + extra
                 if self.transposed
-                else (size - excess) // step + 1
+                else (size - excess + step) // step  # one quotient, so that areas stay short
             )
         return found
 

@@ -80,7 +80,7 @@ def _pooled_sizes(x: Tensor, window: Sequence[list[int]], ceil_mode: bool) -> li
         if ceil_mode:  # a last, partial window counts if it starts before the trailing pad
             span = torch.sym_min(span + step - 1, size + pad - 1)
         require((size > 0) & (span >= 0), "Output size is too small")
-        lengths.append(span // step + 1)
+        lengths.append((span + step) // step)
     return [*x.shape[: -len(lengths)], *lengths]
 
 

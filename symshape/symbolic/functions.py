@@ -35,6 +35,7 @@ def _multiples(dividend: sympy.Expr, divisor: sympy.Expr) -> tuple[sympy.Expr, s
 class _Division(sympy.Function):
     is_integer = True
     sign: str
+    shortened: Callable[..., Any]  # a simpler form for a positive constant divisor, or None
 
     @classmethod
     def eval(cls, a: sympy.Expr, b: sympy.Expr) -> sympy.Expr | None:
@@ -43,6 +44,8 @@ class _Division(sympy.Function):
         if a == 0 or (a.is_Integer and b.is_Integer):
             quotient, rest = map(sympy.Integer, divmod(int(a), int(b)) if a != 0 else (0, 0))
             return quotient if cls is FloorDiv else rest
+        if b.is_Integer and b > 0 and (shorter := cls.shortened(a, b)) is not None:
+            return shorter
         quotient, rest = _multiples(a, b)
         if quotient == 0:
             return None
@@ -58,6 +61,15 @@ class FloorDiv(_Division):
 
     sign = "//"
 
+    @staticmethod
+    def shortened(a: sympy.Expr, b: sympy.Integer) -> sympy.Expr | None:
+        """Strided layers divide a size again and again, which comes to dividing it once."""
+        offset, inner = a.as_coeff_Add()
+        if not (isinstance(inner, FloorDiv) and inner.args[1].is_Integer and inner.args[1] > 0):
+            return None
+        size, unit = inner.args
+        return FloorDiv(size + offset * unit, unit * b)
+
     def _latex(self, printer: Any, exp: str | None = None) -> str:
         a, b = map(printer._print, self.args)
         return rf"\left\lfloor\frac{{{a}}}{{{b}}}\right\rfloor" + (f"^{{{exp}}}" if exp else "")
@@ -67,6 +79,14 @@ class Remainder(_Division):
     """``a % b``, which has the sign of ``b``."""
 
     sign = "%"
+
+    @staticmethod
+    def shortened(a: sympy.Expr, b: sympy.Integer) -> sympy.Expr | None:
+        """``-(n % b) % b`` pads ``n`` to a multiple of ``b``, and their sum should show that."""
+        if not (isinstance(-a, Remainder) and (-a).args[1] == b):
+            return None
+        size = (-a).args[0]
+        return b * FloorDiv(size + b - 1, b) - size
 
 
 class Where(sympy.Function):

@@ -118,3 +118,21 @@ def test_effort_is_bounded(monkeypatch):
     monkeypatch.setattr(prover.linear, "supremum", counted)
     prover.upper_bound(sum(minimum(x, 5) for x in names), facts)
     assert 0 < sum(work) < 50_000
+
+
+@pytest.mark.parametrize("unit", [2, 3, 7])
+def test_a_size_that_is_padded_to_a_multiple_is_plainly_one(unit):
+    def padded(size):
+        return size + (unit - size % unit) % unit
+
+    assert padded(a) % unit == 0
+    for point in POINTS[::7]:
+        assert evaluate(padded(a - 2 * b), point.get) == padded(point["a"] - 2 * point["b"])
+
+
+def test_a_quotient_of_a_quotient_is_one_quotient():
+    assert ((a + 3) // 4 + 1) // 2 == (a + 7) // 8
+    for inner, offset, outer in itertools.product((-2, 2, 3), (-4, -1, 0, 2), (-3, 2, 4)):
+        term = ((a + 1) // inner + offset) // outer
+        for n in range(-13, 14):
+            assert evaluate(term, {"a": n}.get) == ((n + 1) // inner + offset) // outer
