@@ -21,6 +21,8 @@ def _repeatable(model):
 
 def _loop(make, batch, device, report):
     model = built(lambda: _repeatable(make()), device)
+    if hasattr(model, "tie_weights"):  # which a move to XLA unties, with or without symshape
+        model.tie_weights()
     for n in steps():
         inputs = batch(n)
         if isinstance(inputs, dict):

@@ -15,7 +15,8 @@ it and writes this page, here with torch_xla {version} on the CPU (`PJRT_DEVICE=
 Each model has random weights and is cut down to a layer or two. It runs forward and backward for
 ten steps, with dropout off, on inputs that change size: the length of a text or a sound, the
 height and width of an image, the nodes and edges of a graph, the objects in a scene, or else the
-batch. A model named for inference runs forward only.
+batch. A model named for inference runs forward only. Shared weights are tied again after the move
+to the device, as torch_xla requires.
 
 | column | meaning |
 |---|---|

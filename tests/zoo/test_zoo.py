@@ -1,0 +1,20 @@
+"""A few of the zoo's models. ``make zoo`` runs them all."""
+
+import pytest
+
+from tests.zoo import table
+from tests.zoo.runner import Outcome, outcomes
+
+pytestmark = pytest.mark.xla
+
+
+def test_models_are_right_and_settled_and_read_nothing():
+    names = ["graphsage", "mlp_mixer"]
+    assert list(outcomes(names)) == [Outcome(name, "right", True, 0) for name in names]
+
+
+def test_the_page_tells_a_wrong_answer_from_an_error():
+    found = [Outcome("a", "right", True, 0), Outcome("b", "wrong", True, 0), Outcome("c", "dies")]
+    page = table.page(found, dict.fromkeys("abc", "timm"))
+    assert "1 are right, 1 silently wrong, and 1 stop with an error" in page
+    assert "| `b` | **wrong** |" in page
