@@ -37,7 +37,11 @@ _LONGEST_LIST = 64  # a longer one is data
 _DIMENSIONS = {"dim", "dims", "axis", "device", "dim0", "dim1", "dim2", "start_dim", "end_dim"}
 _FROM_DATA = {"tensor", "as_tensor", "asarray", "new_tensor"}
 _FILLING = {"full", "full_like", "new_full"}
-_FROM_SIZES = {"zeros", "ones", "empty", "rand", "randn"}
+_FROM_SIZES = {"zeros", "ones", "empty", "full", "rand", "randn", "arange"}
+_TAKING_SIZES = {  # after a tensor
+    *("new_zeros", "new_ones", "new_empty", "new_full", "view", "reshape", "unflatten", "expand"),
+    *("repeat", "narrow", "as_strided", "split", "split_with_sizes"),
+}
 _GROWING = {"cat", "concat", "concatenate", "hstack", "vstack", "column_stack", "pad"}
 
 # Tensors that a call in a block returned. All others have arrived from outside.
@@ -126,7 +130,7 @@ class Promotion:
             is_same = all(map(operator.is_, items, value))
             return value if is_same else items if kind is list else tuple(items)
         position = next(self.positions)
-        if kind is Tensor and self._is_a_size(value):
+        if kind is Tensor and self._is_a_size(position, value):
             with untracked():
                 kind, value = int, int(value)
         if kind in (int, HostInt, SymInt):
@@ -139,10 +143,11 @@ class Promotion:
             return value if padded is indices else padded
         return self._tensor(position, value) if kind is Tensor else value
 
-    def _is_a_size(self, x: Tensor) -> bool:
-        """As the first of a packed sequence's batch sizes is, for the state of an ``nn.LSTM``."""
-        is_the_hosts = x.is_cpu and self.where.type != "cpu"
-        return self.name in _FROM_SIZES and is_the_hosts and not x.ndim and x.dtype == torch.int64
+    def _is_a_size(self, position: int, x: Tensor) -> bool:
+        """One in a tensor on the host, as from ``torch.div(n, 2)`` or a packed sequence."""
+        if not (self.name in _FROM_SIZES or (position and self.name in _TAKING_SIZES)):
+            return False
+        return x.is_cpu and self.where.type != "cpu" and not x.ndim and x.dtype == torch.int64
 
     def _either(self, number: Dim) -> Dim:
         """For what ``min`` or ``max`` has just chosen, the term that stands for both choices."""

@@ -202,10 +202,20 @@ def split(judge: Judge, layout: Layout, length: Dim, dim: int = 0) -> list[Layou
         any_of(length > 0, all_of(eq(length, 0), eq(size, 0))),
         f"split expects a positive split_size, but got {length}",
     )
-    count = max(1, judge.read((size + length - 1) // maximum(length, 1), "split"))
+    count = _pieces(judge, size, length)
     return split_with_sizes(
         judge, layout, [*[length] * (count - 1), size - (count - 1) * length], dim
     )
+
+
+def _pieces(judge: Judge, size: Dim, length: Dim) -> int:
+    """The prover cannot divide by a symbol, but it can confirm a small quotient."""
+    for count in range(1, 2 if isinstance(length, int) else 17):
+        if judge.holds(size <= count * length):
+            if count == 1 or judge.holds(size > (count - 1) * length):
+                return count
+            break
+    return max(1, judge.read((size + length - 1) // maximum(length, 1), "split"))
 
 
 def unbind(judge: Judge, layout: Layout, dim: int = 0) -> list[Layout]:

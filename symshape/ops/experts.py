@@ -1,8 +1,8 @@
 """``_grouped_mm``: a product in which each run of rows has a matrix of its own, as experts do.
 
 Each run is laid out in whole tiles, and each tile meets its run's matrix in one ``bmm``. A tile is
-as long as an average run, so the work is at most twice that of the rows, however many runs there
-are and however uneven.
+no longer than an average run, so the work is at most twice that of the rows, however many runs
+there are and however uneven.
 """
 
 from __future__ import annotations

@@ -45,7 +45,7 @@ def narrow(func: Func, input: Tensor, dim: int, start: Argument, length: Argumen
     return aten.slice.Tensor(input, dim, *to_symints((start, start + length)))
 
 
-@function("torch.chunk", Tensor.chunk)
+@function("chunk", "unsafe_chunk")
 def chunk(func: Func, input: Tensor, chunks: int, dim: int = 0) -> Result:
     if not is_dynamic(input) or chunks <= 0:
         return NotImplemented
@@ -62,9 +62,14 @@ def chunk(func: Func, input: Tensor, chunks: int, dim: int = 0) -> Result:
 def split(func: Func, x: Tensor, split_size: int | Sequence[int], dim: int = 0) -> Result:
     if isinstance(split_size, int | torch.SymInt):
         return tuple(aten.split.Tensor(x, split_size, dim))
-    return (
-        x.split_with_sizes(split_size, dim) if isinstance(split_size, Sequence) else NotImplemented
-    )
+    if not isinstance(split_size, Sequence):
+        return NotImplemented
+    return x.split_with_sizes(_positions(x, split_size), dim)
+
+
+def _positions(x: Tensor, given: Sequence[Argument]) -> list[Argument]:
+    """Those in tensors stay on the device, if the pieces are dynamic anyway."""
+    return [number(n) if isinstance(n, Tensor) and is_dynamic(x) else n for n in given]
 
 
 @function("torch.tensor_split", Tensor.tensor_split)
@@ -80,6 +85,7 @@ def tensor_split(func: Func, input: Tensor, cuts: Argument, dim: int = 0) -> Res
         if pieces <= 0:
             return NotImplemented
         cuts = [size // pieces * i + torch.sym_min(size % pieces, i) for i in range(1, pieces)]
+    cuts = _positions(input, cuts)
     return tuple(aten.slice.Tensor(input, dim, *ends) for ends in zip((None, *cuts), (*cuts, None)))
 
 
@@ -92,5 +98,16 @@ def _divisible(dim: int) -> Func:
     return conditions
 
 
+def _at_positions(dim: int) -> Func:
+    def handler(func: Func, input: Tensor, cuts: Argument) -> Result:
+        along = 0 if dim == input.dim() == 1 else dim
+        if not isinstance(cuts, Sequence) or input.dim() < (2, 1, 3)[dim]:
+            return NotImplemented
+        return tensor_split(func, input, cuts, along)
+
+    return handler
+
+
 for _dim, _name in enumerate(("vsplit", "hsplit", "dsplit")):
+    function(_name)(_at_positions(_dim))
     precondition(_name)(_divisible(_dim))

@@ -33,6 +33,9 @@ STEPS = {
     "a copy": lambda n, on: torch.empty(n, 4, device=on).copy_(rows(n)).amax(0),
     "a size": lambda n, on: torch.ones(n, 2, device=on).cumsum(0).sum(0),
     "a size in a tensor": lambda n, on: torch.ones(2, torch.tensor(n), device=on).cumsum(1).sum(1),
+    "a quotient": lambda n, on: (
+        rows(n).to(on).view(torch.div(n * 4, 2, rounding_mode="trunc"), 2).cumsum(0).sum(0)
+    ),
     "bounds": lambda n, on: TABLE.to(on)[n - 7 : n].sum(0) + TABLE.to(on)[-n:].sum(0),
     "an index": lambda n, on: TABLE.to(on)[n] * n,
     "k": lambda n, on: TABLE.to(on).topk(n, 0).values.sum(0),

@@ -1,7 +1,8 @@
 """One direction of one recurrent layer, on buffers, as a scan forward and a scan backward.
 
-Unrolled, each step would be traced on every call and compiled with the rest. torch_xla's own
-``scan`` needs AOTAutograd, which cannot run inside a block, and always runs to the capacity.
+On XLA's CPU device a loop compiles in about the same time for 16 steps as for 1,024, and 16 steps
+unrolled take ten times as long. torch_xla's own ``scan`` fails inside a block, and would run to
+the capacity, where this stops at the longest sequence.
 """
 
 from __future__ import annotations
