@@ -13,6 +13,19 @@ from tests.support import assert_matches_eager, xla_counts
 
 pytestmark = pytest.mark.filterwarnings("ignore:LSTM with projections")
 
+# The loops in `tests/auto` cover XLA sooner.
+in_each_setting = pytest.mark.parametrize(
+    "setting",
+    [
+        *(pytest.param({"device": "cpu", "padding": p}, id=p) for p in ("exact", "bound")),
+        pytest.param(
+            {"device": "xla", "padding": "auto"},
+            id="xla",
+            marks=[pytest.mark.xla, pytest.mark.long],
+        ),
+    ],
+)
+
 
 def call(module, weights, *args):
     """Its output and states, with ``weights`` for its parameters."""
@@ -54,6 +67,7 @@ CASES = {
 
 
 @table(CASES)
+@in_each_setting
 def test_matches_eager_with_no_sync(case, setting):
     check(case, setting)
 
@@ -70,6 +84,7 @@ def test_a_transform_over_a_dynamic_length():
     check(case, {"device": "cpu", "padding": "bound"})
 
 
+@in_each_setting
 def test_packed_sequences_match_eager(setting):
     module = nn.LSTM(3, 2, bidirectional=True)
 
