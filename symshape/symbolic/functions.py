@@ -63,7 +63,14 @@ class FloorDiv(_Division):
 
     @staticmethod
     def shortened(a: sympy.Expr, b: sympy.Integer) -> sympy.Expr | None:
-        """Strided layers divide a size again and again, which comes to dividing it once."""
+        """Strided layers divide a size again and again, which comes to dividing it once.
+
+        And a size less its remainder has the quotient of the size itself.
+        """
+        for part in sympy.Add.make_args(-a):
+            is_remainder = isinstance(part, Remainder) and part.args[1] == b
+            if is_remainder and (rest := a + part - part.args[0]).is_Integer:
+                return FloorDiv(part.args[0], b) + rest // b
         offset, inner = a.as_coeff_Add()
         if not (isinstance(inner, FloorDiv) and inner.args[1].is_Integer and inner.args[1] > 0):
             return None

@@ -126,6 +126,10 @@ def test_a_size_that_is_padded_to_a_multiple_is_plainly_one(unit):
         return size + (unit - size % unit) % unit
 
     assert padded(a) % unit == 0
+    assert (a + unit - a % unit) // unit == a // unit + 1
+    for n, extra in itertools.product(range(-9, 9), (-8, -1, 0, 5)):
+        term = (a - a % unit + extra) // unit
+        assert evaluate(term, {"a": n}.get) == (n - n % unit + extra) // unit
     for point in POINTS[::7]:
         assert evaluate(padded(a - 2 * b), point.get) == padded(point["a"] - 2 * point["b"])
 
