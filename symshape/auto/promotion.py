@@ -112,6 +112,8 @@ class Promotion:
             return args, kwargs
         writes = name[-1:] == "_" and (name[-2:] != "__" or name[:3] in ("__i", "__s"))
         self.target = args[0] if writes and args else kwargs.get("out")
+        if name == "interpolate" and args and kwargs.get("recompute_scale_factor"):
+            kwargs = kwargs | self._size_for_factor(args[0], kwargs)
         if name in _FILLING and args and type(args[-1]) is bool:
             return [*map(self._argument, args[:-1]), self._truth(args[-1])], kwargs
         return (
@@ -165,6 +167,18 @@ class Promotion:
         found = _symbol(self.slots[key], self.where, meaning)
         self.held.append(hold(found))
         return found
+
+    def _size_for_factor(self, image: Tensor, kwargs: Kwargs) -> Kwargs:
+        """A factor that varies, and that only gives the result's size, is replaced by that size."""
+        factor, slot = kwargs.get("scale_factor"), self.slots[float]
+        if type(factor) is not float or kwargs.get("size") is not None:
+            return {}
+        slot.observe(hash(factor))
+        known = list(map(_known, layout_of(image).sizes[2:]))
+        if not slot.varies or None in known:
+            return {}
+        size = [int(length * factor) for length, _ in filter(None, known)]
+        return {"size": size, "scale_factor": None, "recompute_scale_factor": None}
 
     def _truth(self, value: bool) -> bool:
         """XLA compiles in what a tensor is filled with, such as whether decoding is over."""

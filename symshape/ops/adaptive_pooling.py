@@ -16,7 +16,13 @@ from symshape._compat.trees import leaves
 from symshape.dispatch.call import Call
 from symshape.dispatch.registry import rule
 from symshape.ops._kit.composite import composite, dynamic_or_lacking, precondition
-from symshape.ops._kit.images import by_plane, formatted_like, spatial_rank, with_backwards
+from symshape.ops._kit.images import (
+    by_plane,
+    formatted_like,
+    is_channels_last,
+    spatial_rank,
+    with_backwards,
+)
 from symshape.ops._kit.resampling import resample
 from symshape.ops._kit.windows import (
     Span,
@@ -78,9 +84,10 @@ def _counts(x: Tensor, rank: int, output_size: Window) -> list[int] | None:
 
 
 def _average(rank: int, input: Tensor, output_size: Window) -> Tensor:
-    if not (
-        _is_dynamic(input, rank, output_size) and (counts := _counts(input, rank, output_size))
-    ):
+    """For channels last, eager restrides a mean in place, which a tensor on XLA cannot follow."""
+    is_restrided = lacks(input.device, "adaptive_avg_pool") and is_channels_last(input)
+    is_ours = _is_dynamic(input, rank, output_size) or is_restrided
+    if not (is_ours and (counts := _counts(input, rank, output_size))):
         return NotImplemented
     if all(type(count) is int and count == 1 for count in counts):
         return formatted_like(input.mean(tuple(range(-rank, 0)), keepdim=True), input)
@@ -108,7 +115,9 @@ def _maximum(
 
 
 for _rank in (1, 2, 3):
-    composite(f"F.adaptive_avg_pool{_rank}d", numbers=True)(functools.partial(_average, _rank))
+    composite(
+        f"F.adaptive_avg_pool{_rank}d", when=dynamic_or_lacking("adaptive_avg_pool"), numbers=True
+    )(functools.partial(_average, _rank))
     for _suffix in ("", "_with_indices"):
         _name = f"F.adaptive_max_pool{_rank}d{_suffix}"
         composite(_name, when=dynamic_or_lacking("adaptive_max_pool"), numbers=True)(

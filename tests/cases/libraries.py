@@ -6,7 +6,7 @@ from torch import nn
 from tests.cases.loops import boxes, built, padded_tokens, steps, tiny_text_config, train
 
 CASES = {}
-ON_DEVICE = {"experts_with_a_shared_one", "tagger_over_batches_of_sentences", "vision_transformer", "spectrograms"}
+ON_DEVICE = {"experts_with_a_shared_one", "tagger_over_batches_of_sentences", "vision_transformer", "spectrograms", "images_of_many_scales"}
 
 
 def case(loop):
@@ -107,6 +107,17 @@ def vision_transformer(device, report):
     model = built(lambda: VisionTransformer(24, 4, num_classes=3, **options), device)
     for n in steps():
         report(train(model, model(torch.rand(2, 3, n, 48 - n).to(device)).square().sum()))
+
+
+@case
+def images_of_many_scales(device, report):
+    model = built(lambda: nn.Conv2d(3, 2, 3), device)
+    for n in steps():
+        fixed = nn.functional.interpolate(model(torch.rand(1, 3, 8, 8).to(device)), (n, n // 2 + 1))
+        image = torch.rand(1, 3, n, 48 - n).to(device)
+        image = nn.functional.interpolate(image, None, 0.9 + n / 1000, "bilinear", recompute_scale_factor=True)
+        image = nn.functional.interpolate(model(image), scale_factor=2)
+        report(train(model, fixed.square().mean() + nn.functional.max_pool2d(image, image.shape[2:]).sum()))
 
 
 @case

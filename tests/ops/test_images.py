@@ -110,3 +110,11 @@ def test_an_average_spreads_a_nan_no_further_than_eagers(options):
     torch.testing.assert_close(
         found, F.interpolate(image(x[mask]), (3, 3), **options), equal_nan=True
     )
+
+
+@pytest.mark.parametrize("size", [1, 2])
+def test_a_static_image_with_its_channels_last_is_averaged(size, device):
+    x = torch.randn(2, 5, 3, 4, requires_grad=True)
+    assert_matches_eager(
+        lambda x: F.adaptive_avg_pool2d(x.permute(0, 3, 1, 2), size), x, device=device
+    )
