@@ -28,7 +28,9 @@ def squeezenet():
 
 
 def mobilenet_v2():
-    return tv.MobileNetV2(3, 0.25, [[1, 16, 1, 1], [2, 24, 1, 2]])
+    model = tv.MobileNetV2(3, 0.25, [[1, 16, 1, 1], [2, 24, 1, 2]])
+    model.features, model.classifier = model.features[:-1], nn.Linear(8, 3)
+    return model
 
 
 def mobilenet_v3():

@@ -1,8 +1,10 @@
 """A few of the zoo's models. ``make zoo`` runs them all."""
 
 import pytest
+import torch
 
 from tests.zoo import table
+from tests.zoo.oracle import difference
 from tests.zoo.runner import Outcome, outcomes
 
 pytestmark = pytest.mark.xla
@@ -18,3 +20,13 @@ def test_the_page_tells_a_wrong_answer_from_an_error():
     page = table.page(found, dict.fromkeys("abc", "timm"))
     assert "1 are right, 1 silently wrong, and 1 stop with an error" in page
     assert "| `b` | **wrong** |" in page
+
+
+def test_no_nudge_excuses_an_error_of_one_in_a_hundred():
+    layer, x = torch.nn.Linear(3, 3), torch.randn(2, 3)
+
+    def loop(device, report):
+        report(layer(x))
+
+    assert difference(loop, [[layer(x)]]) is None
+    assert difference(loop, [[layer(x) * 1.01]]).startswith("step 1, tensor 0")

@@ -16,32 +16,11 @@ from symshape.auto import places
 from symshape.runtime.source import Site
 from tests.workers import serve
 from tests.zoo.catalogue import LOOPS
+from tests.zoo.oracle import difference
 from tests.zoo.runner import WARM_UP, Outcome
 
 _SECONDS_FOR_A_MODEL = 300
 _CORE = tuple(os.path.dirname(package.__file__) + os.sep for package in (torch, symshape))
-
-
-def difference(found, wanted):
-    """The first way in which a step's tensors are not eager's, if there is one.
-
-    A gradient that should be zero is all rounding, so the step's largest entry also counts.
-    """
-
-    def largest(x):
-        return max(x[x.isfinite()].abs().tolist(), default=0) if x.is_floating_point() else 0
-
-    for step, (ours, eagers) in enumerate(zip(found, wanted, strict=True), 1):
-        if len(ours) != len(eagers):
-            return f"step {step} gives {len(ours)} tensors, and eager {len(eagers)}"
-        scales = list(map(largest, eagers))
-        for at, (x, y, scale) in enumerate(zip(ours, eagers, scales)):
-            try:
-                allowed = 1e-3 * scale + 1e-6 * max(scales)
-                torch.testing.assert_close(x.cpu(), y, rtol=0, atol=allowed)
-            except AssertionError as error:
-                return f"step {step}, tensor {at}: {' '.join(str(error).split())}"
-    return None
 
 
 def _raised(error):
@@ -59,7 +38,7 @@ def _at_fault(trace, is_settled):
 
 
 def check(name):
-    loop, wanted, found, compiles, reads = LOOPS[name][1], [], [], [], []
+    loop, found, compiles, reads = LOOPS[name][1], [], [], []
 
     def report(results):
         torch_xla.sync()
@@ -68,7 +47,6 @@ def check(name):
         metrics.clear_all()
         found.append([x.detach() for x in tree_leaves(results)])
 
-    loop("cpu", lambda results: wanted.append([x.detach().clone() for x in tree_leaves(results)]))
     places._places.clear()  # models share the loop's lines, and must not learn from one another
     metrics.clear_all()
     try:
@@ -79,7 +57,7 @@ def check(name):
         return Outcome(name, "raises", fault=_raised(error))
     print(name, compiles, *trace.recompiles, *trace.syncs, sep="\n  ", file=sys.stderr)
     is_settled, reads = sum(map(bool, compiles[WARM_UP:])) <= 1, reads[WARM_UP:]
-    wrong = difference(found, wanted)
+    wrong = difference(loop, [[x.cpu() for x in step] for step in found])
     fault = wrong or (_at_fault(trace, is_settled) if any(reads) or not is_settled else "")
     return Outcome(name, "wrong" if wrong else "right", is_settled, sum(reads) / len(reads), fault)
 
