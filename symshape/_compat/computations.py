@@ -81,8 +81,8 @@ divide = define("divide(Tensor a, Tensor b) -> Tensor", lambda a, b: run(_divide
 _COMBINE: dict[str, Func] = {
     "assign": lambda old, new: new,
     "prod": operator.mul,
-    "amax": lambda old, new: old.max(new),
-    "amin": lambda old, new: old.min(new),
+    "amax": lambda old, new: ((new > old) | (new != new)).select(new, old),  # max may drop a NaN
+    "amin": lambda old, new: ((new < old) | (new != new)).select(new, old),
 }
 _COMBINE_BOOLEANS = _COMBINE | {"prod": operator.and_, "amax": operator.or_, "amin": operator.and_}
 

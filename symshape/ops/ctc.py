@@ -68,7 +68,7 @@ def _losses_and_gradient(
     over = (torch.arange(len(x), device=x.device)[:, None] >= steps)[..., None]
     emitted = states.expand(len(x), *states.shape)
     scores = torch.where(over, torch.where(places == last, 0.0, _NEVER), x.gather(2, emitted))
-    scores = scores.clamp(min=_NEVER)
+    scores = scores.masked_fill(scores < _NEVER, _NEVER)
     forward, backward = _paths(
         torch.cat([scores, scores.flip(0, 2)], 1),
         torch.cat([states, states.flip(1)]),

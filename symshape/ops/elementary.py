@@ -19,8 +19,8 @@ _SHORT = {
     aten.logaddexp2.default: lambda a, b: logaddexp(a * _LOG_2, b * _LOG_2) / _LOG_2,
     aten.fmax.default: lambda a, b: torch.where((b != b) | (a > b), a, b),
     aten.fmin.default: lambda a, b: torch.where((b != b) | (a < b), a, b),
-    aten.clamp_min.Tensor: torch.maximum,
-    aten.clamp_max.Tensor: torch.minimum,
+    aten.clamp_min.Tensor: lambda x, low: torch.where((low != low) | (x < low), low, x),
+    aten.clamp_max.Tensor: lambda x, high: torch.where((high != high) | (x > high), high, x),
     aten.exp2.default: lambda x: torch.pow(2, x),
     aten.isposinf.default: lambda x: x == math.inf,
     aten.heaviside.default: lambda x, at_zero: torch.where(x == 0, at_zero, (x > 0).to(x.dtype)),
@@ -79,7 +79,7 @@ def xlog1py(x: Tensor | float, y: Tensor | float) -> Tensor:
 @formula(aten.complex.default)
 def from_parts(real: Tensor, imaginary: Tensor) -> Tensor:
     """Not ``real + 1j * imaginary``, in which an infinity would spoil the other part."""
-    if real.dtype != torch.float32:  # of float64, torch_xla's view drops the imaginary part
+    if real.dtype != torch.float32:  # torch_xla would read complex128 without its imaginary part
         return NotImplemented
     return aten.view_as_complex_copy(torch.stack([real, imaginary], -1))
 

@@ -83,7 +83,8 @@ def smooth_l1_backward(
     if x.sizes != y.sizes or grad.sizes not in ((), x.sizes) or not beta:
         return NotImplemented
     scale = widened(grad.data) / x.count() if reduction == MEAN else grad.data
-    slopes = ((x.data - y.data) / beta).clamp(-1, 1)
+    slopes = (x.data - y.data) / beta
+    slopes = torch.where(slopes.abs() > 1, slopes.sign(), slopes)  # clamp may drop a NaN
     return x.like((widened(slopes) * scale).to(slopes.dtype))
 
 

@@ -137,4 +137,5 @@ def corrcoef(input: Tensor) -> Tensor:
     if not covariance.dim():
         return covariance / covariance
     spread = covariance.diagonal().sqrt()
-    return (covariance / spread[:, None] / spread).clamp(-1, 1)
+    result = covariance / spread[:, None] / spread
+    return torch.where(result.isnan(), result, result.clamp(-1, 1))  # clamp may drop a NaN

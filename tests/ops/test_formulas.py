@@ -4,10 +4,12 @@ import math
 
 import pytest
 import torch
+import torch.nn.functional as F
 from torch import special
 
 import symshape
 from tests.ops.support import SOME, Case, check, table
+from tests.support import assert_matches_eager
 
 pytestmark = pytest.mark.xla
 
@@ -98,3 +100,20 @@ CASES = {
 def test_matches_eager_with_nothing_on_the_host(case):
     case.selections = (SOME,)
     check(case, {"device": "xla", "padding": "auto"})
+
+
+def test_formulas_keep_a_nan():
+    def program(x, y, rows, mask):
+        index = rows[:, None].expand(4, 4)
+        return [
+            *(f(a, b) for f in (torch.clamp_min, torch.clamp_max) for a, b in [(x, y), (y, x)]),
+            *(y.scatter_reduce(0, index, x, how, include_self=False) for how in ("amax", "amin")),
+            *F.adaptive_max_pool2d(x[None], 3, return_indices=True),
+            F.ctc_loss(x[:, None], rows[None, 2:3], [4], [1], zero_infinity=True),
+            x[mask].corrcoef(),
+        ]
+
+    x, y = torch.randn(2, 4, 4, generator=torch.Generator().manual_seed(0)).unbind()
+    x[1, 1:3] = math.nan
+    inputs = x, y, torch.tensor([0, 0, 1, 1]), torch.tensor([True, True, False, True])
+    assert_matches_eager(program, *inputs, device="xla")

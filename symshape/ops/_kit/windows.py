@@ -36,6 +36,14 @@ def _masked(x: Tensor, dim: int, span: Span, fill: float) -> Tensor:
     return torch.where(outside[(..., *[None] * (-1 - dim))], fill, x.unsqueeze(dim - 1))
 
 
+def _largest(x: Tensor, dim: int) -> tuple[Tensor, Tensor]:
+    """As in eager's pools, the last NaN wins. XLA's ``max`` may drop it."""
+    places = torch.arange(x.shape[dim], device=x.device)[(..., *[None] * (-1 - dim))]
+    last_nan = torch.where(x.isnan(), places, -1).amax(dim)
+    best = torch.where(last_nan < 0, x.argmax(dim), last_nan)
+    return x.gather(dim, best.unsqueeze(dim)).squeeze(dim), best
+
+
 def window_maxima(x: Tensor, spans: Sequence[Span | None]) -> tuple[Tensor, Tensor]:
     """Values and indices over the last dimensions. One with no span is left as it is."""
     plane = x.shape[-len(spans) :]
@@ -43,7 +51,7 @@ def window_maxima(x: Tensor, spans: Sequence[Span | None]) -> tuple[Tensor, Tens
     indices = torch.arange(math.prod(plane), device=x.device).view(plane).expand(x.shape)
     for dim in range(-1, -len(spans) - 1, -1):
         if span := spans[dim]:
-            values, best = _masked(values, dim, span, -math.inf).max(dim)
+            values, best = _largest(_masked(values, dim, span, -math.inf), dim)
             first = span[0][(..., *[None] * (-1 - dim))]  # for a window of minus infinities
             indices = indices.gather(dim, torch.maximum(best, first))
     return formatted_like(values, x), formatted_like(indices, x)
