@@ -20,11 +20,12 @@ from symshape._compat.trees import map_values, tensors_in
 from symshape.dispatch.queries import PLAIN_SIZES, QUERIES
 from symshape.dispatch.registry import FUNCTIONS
 from symshape.errors import SymShapeError
-from symshape.runtime.context import refusal
+from symshape.layouts.layout import mapped
+from symshape.runtime.context import refusal, using
 from symshape.runtime.numbers import SYMBOLIC
 from symshape.runtime.sizes import to_term
 from symshape.runtime.syncs import read
-from symshape.tensors.tensor import Tracked
+from symshape.tensors.tensor import Tracked, layout_of
 
 _PLAIN_QUERIES = {
     aten.sym_size.default: aten.size.default,
@@ -51,7 +52,17 @@ class _TrueSizes(core.TorchDispatchMode):
         if op in QUERIES and type(args[0]) is Tracked:
             return QUERIES[_PLAIN_QUERIES.get(op, op)](*args)
         with core.no_functions():
-            return op(*args, **kwargs or {})
+            result = op(*args, **kwargs or {})
+        for tensor in tensors_in(result):
+            if type(tensor) is Tracked:
+                _read_layout(tensor)
+        return result
+
+
+def _read_layout(tensor: Tensor) -> None:
+    """Before autograd asks for it, which it does where an error would end the process."""
+    with core.no_functions(), using():
+        mapped(layout_of(tensor), lambda entry: read(entry, PLAIN_SIZES))
 
 
 def call(run: Func, func: Func, types: Types, args: Args, kwargs: Kwargs) -> Result:
@@ -119,5 +130,8 @@ def _pinned(value: Argument) -> Argument:
     if isinstance(value, SYMBOLIC):
         return read(to_term(value), PLAIN_SIZES)
     if isinstance(value, Tensor) and transforms.is_wrapper(value):
-        return aten.alias.default(value) if core.has_symbolic_sizes(value) else value
+        if not core.has_symbolic_sizes(value):
+            return value
+        _read_layout(value)
+        return aten.alias.default(value)
     return value

@@ -84,3 +84,12 @@ def test_a_batched_backward_through_a_write_says_what_to_do():
     with pytest.raises(symshape.SymShapeError, match=r"x\.reshape"):
         check(program, "cpu")
     check(functools.partial(program, prepare=lambda h: h.reshape([int(n) for n in h.shape])), "cpu")
+
+
+def test_strict_raises_where_autograd_would_ask_for_plain_strides():
+    transform = TRANSFORMS["backward through grad"]
+    with pytest.raises(symshape.SyncError):
+        check(functools.partial(closed_over, transform, lambda h: h * h.trace()), "cpu", True)
+    w = W.clone().requires_grad_()
+    with pytest.raises(symshape.SyncError), symshape.track(padding="bound", strict=True):
+        torch.func.jvp(lambda w: w[w > 0].sum(), (w,), (W,))
