@@ -100,7 +100,8 @@ class AutoMode(TorchFunctionMode):
             where, is_meant = self._device(name, args, kwargs) if caller else (None, False)
             if where and not is_transformed():
                 visit = self.visits.visit(name, where, caller)
-            if where and visit and visit.may_vary and self._promotes(is_meant):
+            is_hosts = not is_meant and self._expects_device()
+            if where and visit and visit.may_vary and self.context.options.auto and not is_hosts:
                 func, args, kwargs = promotion.as_a_move(func, args, kwargs, where)
                 call = Promotion(func, visit.place, where)
                 args, kwargs = call.arguments(args, kwargs)
@@ -111,7 +112,7 @@ class AutoMode(TorchFunctionMode):
             with using(), core.no_functions():
                 result = call.result(result, args) if call else result
                 if visit:
-                    self.steps.note(visit, name, (args, kwargs), result)
+                    self.steps.note(visit, name, (args, kwargs), result, is_hosts)
                 return _as_shown(_remembered(result))
         finally:
             self._after(name, args)
@@ -133,13 +134,10 @@ class AutoMode(TorchFunctionMode):
             return None, False
         return where, bool(named) or Tracked in map(type, tensors)
 
-    def _promotes(self, is_meant: bool) -> bool:
-        """Work on the CPU may be the host's, before a device has been used."""
-        options = self.context.options
-        expects_device = xla.is_imported() and options.padding == "auto"
-        return options.auto and (
-            is_meant or not (expects_device or self.steps.program.had_accelerator)
-        )
+    def _expects_device(self) -> bool:
+        """If so, work on the CPU may be the host's, though no device has been used yet."""
+        is_at_hand = xla.is_imported() and self.context.options.padding == "auto"
+        return is_at_hand or self.steps.program.had_accelerator
 
     def _after(self, name: str, args: Args) -> None:
         self._end_graph_if_read()

@@ -26,7 +26,7 @@ from symshape.auto.places import Visit
 from symshape.runtime.context import current_site, here
 from symshape.runtime.numbers import SYMBOLIC
 from symshape.runtime.records import RecompileRecord
-from symshape.runtime.remedies import OTHER_PATH, SETTLES, STAYS, USE_AUTO
+from symshape.runtime.remedies import LEFT_ALONE, OTHER_PATH, SETTLES, STAYS, USE_AUTO
 from symshape.runtime.source import NOWHERE, Site
 from symshape.symbolic.terms import Term
 from symshape.tensors.tensor import Tracked
@@ -125,8 +125,10 @@ class Steps:
             compiled, cached = map(operator.add, self._launched, news)
             self._counts, self._launched = counts, (compiled, cached)
 
-    def note(self, visit: Visit, name: str, given: Argument, result: Result) -> None:
-        """Compare a call on the device with the last at its place."""
+    def note(
+        self, visit: Visit, name: str, given: Argument, result: Result, is_hosts: bool
+    ) -> None:
+        """Compare a call with the last at its place. One that ``is_hosts`` gets no symbols."""
         if name in _READS:
             return
         place, values = visit.place, leaves(given)
@@ -139,20 +141,22 @@ class Steps:
         if before not in (None, signature):
             place.changes += 1
             if not any(x in self._changed for x in tensors_in(values)):
-                self._blame(name, before or (), signature, place.changes)
+                self._blame(name, before or (), signature, place.changes, is_hosts)
             self._changed.update(dict.fromkeys(tensors_in(result)))
         self._is_warm |= before is not None
         self._strayed, place.after, self._last = strays, self._last, visit.key
         self._graph = hash((self._graph, visit.key, signature))
 
-    def _blame(self, name: str, before: Args, now: Args, changes: int) -> None:
+    def _blame(self, name: str, before: Args, now: Args, changes: int, is_hosts: bool) -> None:
         pairs = itertools.zip_longest(before, now, fillvalue="nothing")
         old, new = next((old, new) for old, new in pairs if old != new)
         cause = f"{name.strip('_')} has {new}, where the step before had {old}"
-        if not here().options.auto:
-            varies = type(old) is type(new) and isinstance(new, _Shape | int | tuple)
-            return self._suspect(cause, USE_AUTO if varies else STAYS)
+        varies = type(old) is type(new) and isinstance(new, _Shape | int | tuple)
         is_symbolic = "a symbol" in leaves([new]) or (isinstance(new, _Shape) and new.is_dynamic)
+        if is_hosts and not (is_symbolic or self.program.had_accelerator):
+            return self._suspect(cause, LEFT_ALONE if varies else STAYS)
+        if not here().options.auto:
+            return self._suspect(cause, USE_AUTO if varies else STAYS)
         return self._suspect(cause, SETTLES if is_symbolic or changes <= _WARM_UP else STAYS)
 
     def _suspect(self, cause: str, remedy: str) -> None:

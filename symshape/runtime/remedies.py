@@ -95,6 +95,10 @@ def advise(cause: str, site: Site, needs_size: bool) -> tuple[str, str]:
 
 USE_AUTO = "Run with auto=True, or --auto, which makes a symbol of it."
 SETTLES = "What varies becomes a symbol, which compiles again only if it outgrows its capacity."
+LEFT_ALONE = (
+    "Work on the CPU that names no device is taken for the host's, and gets no symbols. "
+    'Use auto=True and move the inputs to the device in the block, or give padding="bucket".'
+)
 STAYS = "No symbol can stand for it. Keep it the same from step to step."
 OTHER_PATH = "Each path through the code compiles once. Loop over a tensor's length with ops."
 

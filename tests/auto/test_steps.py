@@ -4,6 +4,10 @@ import pytest
 import torch
 
 import symshape
+from symshape.auto.mode import auto_block
+from symshape.auto.steps import program_at
+from symshape.runtime import remedies
+from symshape.runtime.options import Options
 from tests.support import line_above, xla_counts
 
 X = torch.arange(24.0).view(6, 4).cos()
@@ -65,3 +69,17 @@ def test_steps_that_repeat_name_nothing_and_are_counted():
                 kept = X.to("xla").asinh().flip(0)
     assert not trace.recompiles and kept.shape == X.shape
     assert symshape.explain(trace).compiles[:3] == [1, 0, 0]
+
+
+@pytest.mark.xla
+@pytest.mark.parametrize("auto", [False, True])
+def test_work_that_auto_leaves_to_the_host_is_promised_no_symbol(auto):
+    def run(padding):
+        program_at.cache_clear()  # so that each graph is new
+        with auto_block(Options(auto=auto, padding=padding), watch=True) as trace:
+            for n in (2, 3, 4, 5, 6):
+                X[:n].sum().item()
+        return {record.remedy for record in trace.recompiles}
+
+    assert run("auto") == {remedies.LEFT_ALONE}
+    assert (remedies.SETTLES if auto else remedies.USE_AUTO) in run("bucket")
