@@ -62,6 +62,7 @@ _LACKING_ON_XLA = frozenset(
         "scatter",  # is unsafe on a TPU, and spreads a number over its input and not its index
         *("div", "floor_divide"),  # take integers through float32
         "complex abs",  # keeps the complex dtype
+        "complex128 reads",  # drop the imaginary part of what the device has computed
         "fill",  # reads a value that is a tensor
         "index_select",  # aborts the process if the indices come from topk
         "count_nonzero",  # keeps the input's dtype, and mistakes the dimensions
@@ -139,6 +140,8 @@ def move(tensor: Tensor, device: torch.device) -> Tensor:
 
 def download(tensor: Tensor) -> Tensor:
     """``tensor`` on the host. All pending work runs with it, so that none runs twice."""
+    if tensor.dtype == torch.complex128 and lacks(tensor.device, "complex128 reads"):
+        return torch.view_as_complex_copy(download(torch.view_as_real_copy(tensor)))
     if backend_of(tensor.device).compiles_per_shape and xla.is_pending(tensor):
         launching.launch_pending(tensor.device)
     return tensor.to(CPU)

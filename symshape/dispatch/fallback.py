@@ -20,7 +20,7 @@ from symshape.layouts.layout import Sizes, dense, dense_order, mapped
 from symshape.runtime.capacity import capacities_of
 from symshape.runtime.context import refusal
 from symshape.runtime.numbers import SYMBOLIC
-from symshape.runtime.sizes import to_term
+from symshape.runtime.sizes import is_on_host, to_term
 from symshape.runtime.syncs import note_constant, peek, sync
 from symshape.symbolic import terms
 from symshape.symbolic.terms import Term
@@ -46,9 +46,8 @@ def run(call: Call) -> Result:
     info = call.info
     numbers = list(map(to_term, leaves((call.args, call.kwargs), SYMBOLIC)))
     dynamic = [n for t in call.tensors for n in layout_of(t).sizes if type(n) is Term] + numbers
-    sync(info.name, terms.symbols_of(dynamic), not call.backend.compiles_per_shape)
-    if dynamic:
-        note_constant(dynamic[0], info.name)
+    on_host = not call.backend.compiles_per_shape and all(map(is_on_host, dynamic))
+    sync(info.name, terms.symbols_of(dynamic), on_host)
 
     devices = [*(t.device for t in call.tensors), call.kwargs.get("device") or backend.CPU]
     home = backend.most_static(devices)
@@ -79,6 +78,8 @@ def run(call: Call) -> Result:
         store(target, padded(copy, layout_of(target).sizes))
         originals[id(copy)] = target
     sizes = iter(result_sizes.of(call, tensors_in(returned), dynamic, home))
+    if dynamic and not (result_sizes.are_new_symbols(call) and core.runs_on_cpu(info.op)):
+        note_constant(dynamic[0], info.name)
 
     def wrapped(value: Argument) -> Argument:
         if not isinstance(value, Tensor):

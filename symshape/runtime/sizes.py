@@ -88,6 +88,12 @@ def was_read(value: Term) -> bool:
     return all(variable.read for variable in here().scope.used_by(value))
 
 
+def is_on_host(value: Scalar) -> bool:
+    """Whether each of its symbols came from the host, or was computed there."""
+    used = here().scope.used_by(value) if type(value) is Term else ()
+    return all(variable.from_host or variable.value.is_cpu for variable in used)
+
+
 def is_free_to_read(tensor: Tensor) -> bool:
     """Whether symshape itself may look at the tensor's values, as that costs nothing."""
     return tensor.is_cpu and not here().is_recorded

@@ -12,7 +12,7 @@ from symshape.runtime.checks import Pending, read_checks
 from symshape.runtime.context import current_site, here, refusal
 from symshape.runtime.effects import effect
 from symshape.runtime.records import RecompileRecord, SyncRecord
-from symshape.runtime.sizes import Scalar, fetch, is_free_to_read
+from symshape.runtime.sizes import Scalar, fetch, is_free_to_read, is_on_host
 from symshape.runtime.source import called_for_bookkeeping
 from symshape.symbolic.terms import Condition, Term
 
@@ -64,12 +64,11 @@ def read(value: Scalar, cause: str) -> Argument:
     if type(value) is not Term:
         return value
     scope = here().scope
-    unknown = [variable for variable in scope.used_by(value) if not variable.from_host]
-    if unknown:
+    if not all(variable.from_host for variable in scope.used_by(value)):
         low, high = scope.bounds(value)
         if low == high:
             return low
-        sync(cause, value.symbols, all(variable.value.is_cpu for variable in unknown))
+        sync(cause, value.symbols, is_on_host(value))
     note_constant(value, cause)
     return peek(value)
 

@@ -66,3 +66,26 @@ def test_capture_replays_the_builders_kernels_and_ops_on_the_host(last):
     captured = symshape.capture(step)
     for data in DATA, DATA + 3:
         torch.testing.assert_close(captured(data.to("xla")).cpu(), step(data))
+
+
+@pytest.mark.parametrize(("divisor", "mode"), [(2, None), (2.5, "floor")])
+def test_an_op_on_the_host_that_reads_a_size_from_the_device_is_a_sync(divisor, mode):
+    def program(x):
+        return torch.div(x[x > 0].shape[0], divisor, rounding_mode=mode)
+
+    with symshape.track() as trace:
+        result = program(DATA.to("xla"))
+    assert len(trace.syncs) == 1 and result == program(DATA)
+    with pytest.raises(symshape.SyncError), symshape.track(strict=True):
+        program(DATA.to("xla"))
+
+
+@pytest.mark.parametrize("dim", [None, 0])
+def test_complex128_comes_to_the_host_with_its_imaginary_part(dim):
+    pairs = DATA[:, :2].double().contiguous()
+    with symshape.track():
+        view = torch.view_as_complex(_on_xla(pairs, dim))
+        doubled, first = (view * 2).cpu(), view[0].item()
+    expected = torch.view_as_complex(pairs)
+    torch.testing.assert_close((view.cpu(), doubled), (expected, expected * 2))
+    assert first == expected[0].item()

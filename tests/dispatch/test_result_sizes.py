@@ -62,9 +62,10 @@ def test_nothing_after_it_compiles_again(has_fake, is_dynamic, warm_up):
     op, compiles = positive_rows(has_fake), []
     for count in (3, 9, 5, 4, 0, 16, 1, 12):
         x = with_positives(count)
-        with xla_counts() as counts, symshape.track():
+        with xla_counts() as counts, symshape.track() as trace:
             moved = x.to("xla")
             total = op(moved[moved[:, 1] < 9] if is_dynamic else moved)[0].tanh().sum(0)
+        assert not trace.recompiles
         compiles.append(counts.compiles)
         torch.testing.assert_close(total.cpu(), op(x)[0].tanh().sum(0))
     assert not any(compiles[warm_up:]), compiles
