@@ -116,7 +116,7 @@ def magnitude(op: OpOverload, x: Padded) -> Padded:
     """The smaller part is taken over the larger, so that no square overflows."""
     if not (x.dtype.is_complex and lacks(x.device, "complex abs")):
         return NotImplemented
-    parts = aten.view_as_real_copy(x.data).abs().unbind(-1)
-    small, large = torch.minimum(*parts), torch.maximum(*parts)
+    a, b = aten.view_as_real_copy(x.data).abs().unbind(-1)
+    small, large = torch.where(a < b, a, b), torch.where(a < b, b, a)  # `minimum` may drop a NaN
     ratio = torch.where(small == large, 1, small / large)
     return x.like(large * (1 + ratio * ratio).sqrt())
