@@ -42,6 +42,7 @@ def test_ops_match_eager_and_those_with_rules_do_not_sync(dim):
     assert not _faults(Setting("cpu", dim, samples=4), names)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("subject", "names"),
     [

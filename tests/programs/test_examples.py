@@ -23,6 +23,7 @@ def output_of(script, folder, *command):
 
 
 @pytest.mark.xla
+@pytest.mark.long
 def test_the_demos_unmodified_script_stops_compiling_under_auto(tmp_path):
     script = ROOT / "examples/train.py"
     assert "symshape" not in script.read_text()
@@ -46,6 +47,7 @@ def test_the_demo_compiles_once_and_reaches_the_same_loss(tmp_path):
 
 
 @pytest.mark.xla
+@pytest.mark.long
 def test_pretrained_distilbert_compiles_for_the_first_length_alone(tmp_path):
     output = output_of(ROOT / "examples/sentiment.py", tmp_path)
     assert re.findall("POSITIVE|NEGATIVE", output) == ["POSITIVE", "NEGATIVE"] * 2
@@ -57,6 +59,7 @@ def test_distributed_data_parallel(tmp_path):
 
 
 @pytest.mark.xla
+@pytest.mark.long
 def test_spmd(tmp_path):
     output = output_of(ROOT / "examples/spmd.py", tmp_path)
     assert re.findall(r"on 4 devices: gradients match eager, (\d) compiles", output) == list("1000")

@@ -100,7 +100,9 @@ def test_model_matches_eager_on_the_cpu(name, padding):
 
 
 @pytest.mark.xla
-@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=[pytest.mark.long] * (name != "llama")) for name in MODELS]
+)
 def test_model_matches_eager_on_xla_and_stops_compiling(name):
     torch.manual_seed(0)
     reference = MODELS[name]()

@@ -40,7 +40,16 @@ def test_no_tensor_waits_for_the_garbage_collector(device):
         gc.enable()
 
 
-@pytest.mark.parametrize("shape", ["a block a step", "one block", "one block, no optimizer"])
+@pytest.mark.parametrize(
+    "shape",
+    [
+        "a block a step",
+        *(
+            pytest.param(f"one block{rest}", marks=pytest.mark.long)
+            for rest in ("", ", no optimizer")
+        ),
+    ],
+)
 def test_a_long_run_stays_flat(shape):
     weight = torch.nn.Parameter(torch.randn(4, 4))
     optimizer = torch.optim.SGD([weight], lr=1e-3)
