@@ -1,6 +1,6 @@
 import torch_xla
 
-from benchmarks import detection, long_runs, overhead, workloads
+from benchmarks import detection, guards, long_runs, overhead, workloads
 from benchmarks.measuring import print_table
 
 TARGETS = {
@@ -8,6 +8,7 @@ TARGETS = {
     "track / rewrite": "at most 3.5",
     "capture / rewrite": "at most 1",
     "capture / rewrite, peak memory": "at most 1.25",
+    "guards / lazy step": "under 0.1",
     "FakeTensor / symshape, per op": "at least 8",
     "static step, inside / outside": "at most 1.15",
     "ten times the ops": "at most 12",
@@ -18,7 +19,7 @@ TARGETS = {
 
 torch_xla.device()
 ratios = workloads.run() | overhead.per_op() | overhead.static_model() | overhead.scaling()
-ratios |= detection.run() | long_runs.run()
+ratios |= guards.run() | detection.run() | long_runs.run()
 print_table(
     ("ratio", "measured", "target"), [(name, ratios[name], TARGETS[name]) for name in TARGETS]
 )

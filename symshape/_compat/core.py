@@ -66,6 +66,7 @@ exclude_functionalize_from_now_on = functools.partial(
     private("torch._C", "_dispatch_tls_set_dispatch_key_excluded"), DispatchKey.Functionalize, True
 )
 
+_TREES = private("torch.utils._pytree", "SUPPORTED_NODES")
 tree_map = private("torch.utils._pytree", "tree_map")
 tree_leaves = private("torch.utils._pytree", "tree_leaves")
 tree_flatten = private("torch.utils._pytree", "tree_flatten")
@@ -241,8 +242,34 @@ def has_no_data(storage: torch.UntypedStorage) -> bool:
     return False
 
 
-def own_tensors(module: torch.nn.Module) -> tuple[torch.Tensor | None, ...]:
-    return *module._parameters.values(), *module._buffers.values()
+def hooks(tensor: torch.Tensor) -> tuple[Func, ...] | bool:
+    """Those that a backward would run on the tensor, or True if there are none."""
+    before, after = tensor._backward_hooks, tensor._post_accumulate_grad_hooks
+    return (*(before or {}).values(), *(after or {}).values()) if before or after else True
+
+
+def copy_hooks(source: torch.Tensor, target: torch.Tensor) -> None:
+    for hook in (source._backward_hooks or {}).values():
+        target.register_hook(hook)
+    for hook in (source._post_accumulate_grad_hooks or {}).values():
+        target.register_post_accumulate_grad_hook(hook)
+
+
+@contextlib.contextmanager
+def hooks_off(tensor: torch.Tensor) -> Iterator[None]:
+    with no_functions():
+        table = tensor._backward_hooks or {}
+    kept = dict(table)
+    table.clear()
+    try:
+        yield
+    finally:
+        table.update(kept)
+
+
+def is_tree(kind: type) -> bool:
+    """Whether torch has been told how to take its objects apart."""
+    return kind in _TREES
 
 
 def is_function_mode_on(mode: object) -> bool:

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import importlib
 import inspect
 import os
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeAlias
 
 import torch
@@ -60,6 +61,28 @@ def run_all_pending(device: str) -> None:
 def renewed_if_token(value: Argument) -> Argument:
     is_token = isinstance(value, _binding("IrValue"))  # type: ignore[arg-type]
     return _binding("_get_all_reduce_token")(default_device()) if is_token else value
+
+
+def keep_if_token(value: Argument) -> None:
+    """The next collective is to follow the one that gave ``value``."""
+    if isinstance(value, _binding("IrValue")):  # type: ignore[arg-type]
+        _binding("_set_all_reduce_token")(default_device(), value)
+
+
+def has_replicas() -> bool:
+    return is_in_use() and private("torch_xla.runtime", "world_size")() > 1
+
+
+@contextlib.contextmanager
+def lazily() -> Iterator[None]:
+    """With torch_xla's eager mode off, in which each op would run by itself."""
+    if is_eager := is_imported() and _binding("_get_use_eager_mode")():
+        _binding("_set_use_eager_mode")(False)
+    try:
+        yield
+    finally:
+        if is_eager:
+            _binding("_set_use_eager_mode")(True)
 
 
 def replace_tensors(data: Argument, chosen: Func, replace: Func) -> Argument:
@@ -201,13 +224,14 @@ def compiled(module: torch.fx.GraphModule, examples: Sequence[torch.Tensor]) -> 
     computed.xla_args = [b if x.ndim else b.reshape(()).clone() for b, x in zip(blanks, examples)]  # type: ignore[attr-defined]
     computed.parameters = tuple  # type: ignore[attr-defined]
     seed = random_seed()
-    with torch.no_grad():
+    with torch.no_grad(), lazily():
         run = private("torch_xla._dynamo.dynamo_bridge", "extract_internal")(computed)
     set_random_seed(seed)
     computed.xla_args = None  # type: ignore[attr-defined]
 
     def call(*inputs: torch.Tensor) -> Sequence[torch.Tensor]:
-        results = run(*inputs)
+        with lazily():
+            results = run(*inputs)
         return [results] if isinstance(results, torch.Tensor) else results
 
     return call

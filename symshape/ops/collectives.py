@@ -31,13 +31,17 @@ _FUNCTIONAL = (
 def collective(op: OpOverload, *args: Argument, **kwargs: Argument) -> Result:
     """Their schemas do not say what they write. Unless ops build a graph, that happens later."""
     tensors = tensors_in(args)
+    if here().is_recorded:
+        raise refusal(
+            f"calls {op}, which capture cannot record.\n"
+            "Use torch_xla's own collectives, or call it outside the function."
+        )
     if tensors and backend_of(tensors[0].device).compiles_per_shape:
         require_static(args, str(op))
         read_checks()  # so that a failure here reaches no other rank's weights
-        if not here().is_recorded:
-            targets = [] if op.name() == "c10d::send" else tensors_in(args[0])
-            run = functools.partial(op, **kwargs)
-            return here().scope.reentry.call(call_on_plain, run, args, targets)
+        targets = [] if op.name() == "c10d::send" else tensors_in(args[0])
+        run = functools.partial(op, **kwargs)
+        return here().scope.reentry.call(call_on_plain, run, args, targets)
     if any(type(tensor) is Tracked for tensor in tensors):
         raise refusal(
             f"passes a tracked tensor to {op}.\nPass symshape.materialize(x), a plain copy."
@@ -52,5 +56,7 @@ def collective(op: OpOverload, *args: Argument, **kwargs: Argument) -> Result:
 def functional_collective(op: OpOverload, *args: Argument, **kwargs: Argument) -> Result:
     if backend_of(tensors_in(args)[0].device).compiles_per_shape:
         require_static(args, str(op))
+    if recording := here().recording:
+        recording.note_collective()
     read_checks()
     return NotImplemented

@@ -15,6 +15,7 @@ from symshape._compat.core import Argument, Result
 from symshape.errors import SymShapeError
 from symshape.ops._kit.inputs import with_sizes
 from symshape.runtime.context import active, refusal, untracked, using
+from symshape.runtime.sizes import bounds_of
 from symshape.runtime.symbols import new_symbol
 from symshape.runtime.syncs import read
 from symshape.symbolic import terms
@@ -84,7 +85,11 @@ def dynamic(
         found: list[Tensor] = []
         _map_tensors(found.append, tree)
         found = [tensor for tensor in found if -tensor.dim() <= dim < tensor.dim()]
+        if context.recording and found and _is_within(found, dim, least, most):  # padded already
+            return tree if device is None else _map_tensors(lambda x: x.to(device), tree)
         size = _common_size(found, dim, least, most)
+        if context.recording:
+            context.recording.note_dynamic(found, dim, least, most)
         target = found[0].device if device is None else torch.empty(0, device=device).device
         with untracked():
             meaning = f"the size of dimension {dim} of the inputs"
@@ -102,6 +107,13 @@ def dynamic(
         result = _map_tensors(convert, tree)
         del held  # the name had to last until tensors held it
         return result
+
+
+def _is_within(tensors: list[Tensor], dim: int, least: int, most: int) -> bool:
+    with core.no_functions():
+        size, *others = {layout_of(tensor).sizes[dim] for tensor in tensors}
+    low, high = bounds_of(size)
+    return not others and not isinstance(size, int) and least <= low and high <= most
 
 
 def _common_size(tensors: list[Tensor], dim: int, least: int, most: int) -> int:

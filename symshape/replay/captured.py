@@ -4,49 +4,65 @@ from __future__ import annotations
 
 import collections
 import contextlib
+import dataclasses
 import functools
 import re
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator
+from typing import TypeVar
 
 import torch
 from torch import Tensor
 
 import symshape.api  # noqa: F401  (which fills the tables of rules)
 from symshape._compat import core
-from symshape._compat.backend import backend_of, unobserved
-from symshape._compat.core import Args, Argument, Ctx, Func, Kwargs, Result
-from symshape.dispatch.block import block
+from symshape._compat.backend import unobserved
+from symshape._compat.core import Args, Argument, Func, Kwargs, Result
+from symshape.auto.mode import auto_block
 from symshape.dispatch.reentry import resumed
-from symshape.errors import SymShapeError
-from symshape.replay import guards
-from symshape.replay.program import Program, random_state
-from symshape.replay.speculation import Capacities
-from symshape.replay.tape import Values
+from symshape.errors import CheckError, SymShapeError
+from symshape.replay.arguments import Arguments, Sizing
+from symshape.replay.graphs import Values
+from symshape.replay.history import History
+from symshape.replay.program import Given, Program
+from symshape.replay.speculation import Capacities, Overflow, ShouldPad
+from symshape.replay.state import Found, Varying
+from symshape.replay.tape import Miss
+from symshape.replay.tracing import ChangesItsArgument, Refusal, Trace, random_state
 from symshape.runtime.checks import read_checks
 from symshape.runtime.context import active, local, untracked, using
-from symshape.runtime.numbers import SYMBOLIC
 from symshape.runtime.options import Options
 from symshape.runtime.source import user_site
-from symshape.tensors.padded.value import fit
-from symshape.tensors.tensor import Tracked, fills_its_memory, memory_key, unwrap
+
+T = TypeVar("T")
 
 _MOST_SIGNATURES = 64
-_MOST_VARIANTS = 4  # of one signature, for states such as training and evaluation
+_MOST_VARIANTS = 16  # of one signature, for branches and for states such as evaluation
 
 # Under torch.compile, only the graph itself is worth compiling.
 _not_compiled = torch.compiler.disable
 
 
-def capture(fn: Func, *, padding: str = "auto", scalars: bool = False) -> Func:
-    """Trace ``fn`` once for each signature to a static graph, and replay that.
+def capture(
+    fn: Func,
+    *,
+    padding: str = "auto",
+    scalars: bool = False,
+    auto: bool = False,
+    strict: bool = True,
+) -> Func:
+    """Trace ``fn`` to a static graph, and replay that for as long as what it read is unchanged.
 
-    With ``padding="bucket"`` buffers get a power of two above the sizes seen so far. A call that
-    outgrows them is discarded, side effects included, and runs again with larger ones. A read of
-    the device in ``fn`` raises ``SyncError``.
+    Args:
+        padding: With ``"bucket"``, buffers get a power of two above the sizes seen so far. A call
+            that outgrows them is discarded, side effects included, and runs again.
+        scalars: As for ``track``.
+        auto: Pad the dimensions of arguments that change between calls to a power of two.
+        strict: If False, a call that cannot be replayed runs under ``track``, with one warning,
+            and does not raise.
     """
     if not callable(fn):
         raise TypeError(f"capture() takes a function, not {type(fn).__name__}")
-    return Captured(fn, Options(padding, scalars, strict=True))
+    return Captured(fn, Options(padding, scalars, strict, auto=auto))
 
 
 class _Traces:
@@ -55,40 +71,23 @@ class _Traces:
     def __init__(self, padding: str) -> None:
         self.programs: collections.deque[Program] = collections.deque(maxlen=_MOST_VARIANTS)
         self.capacities = Capacities(padding)
+        self.floats: list[float] = []  # the running call's, which programs guard as they do state
+        self.obstacle: str | None = None  # why its calls are tracked instead
 
 
-class _Call:
-    """Arguments, split into the distinct tensors and a signature that holds all the rest."""
+class _Again(Exception):
+    """The trace showed that the arguments have to be taken apart in another way."""
 
-    def __init__(self, args: Args, kwargs: Kwargs) -> None:
-        self.leaves, self.structure = core.tree_flatten((args, kwargs))
-        self.tensors = list({id(x): x for x in self.leaves if isinstance(x, Tensor)}.values())
-        self.places = {id(tensor): at for at, tensor in enumerate(self.tensors)}
-        kinds = ("cpu", "cuda", "xla")
-        self.casts = tuple(
-            (k, torch.get_autocast_dtype(k)) for k in kinds if torch.is_autocast_enabled(k)
-        )
 
-    def is_symbolic(self) -> bool:
-        return any(type(leaf) is Tracked or type(leaf) in SYMBOLIC for leaf in self.leaves)
+class _Tracked(Exception):
+    """This call runs under ``track``, for this reason."""
 
-    def signature(self) -> Hashable:
-        def key(leaf: object) -> Hashable:
-            if isinstance(leaf, Tensor):
-                return self.places[id(leaf)], guards.describe(leaf)
-            if not isinstance(leaf, Hashable):
-                raise TypeError(
-                    f"a captured function cannot take a {type(leaf).__name__}: pass tensors and "
-                    "hashable values, in tuples, lists and dicts"
-                )
-            return type(leaf), leaf
 
-        return self.structure, tuple(map(key, self.leaves)), torch.is_grad_enabled(), self.casts
-
-    def apply(self, function: Func, *tensors: Tensor) -> Result:
-        leaves = [tensors[self.places[id(x)]] if isinstance(x, Tensor) else x for x in self.leaves]
-        args, kwargs = core.tree_unflatten(leaves, self.structure)
-        return function(*args, **kwargs)
+def _recent(table: dict[Hashable, T], key: Hashable, default: T) -> T:
+    table[key] = table.pop(key, default)  # the most recent comes last
+    if len(table) > _MOST_SIGNATURES:
+        del table[next(iter(table))]
+    return table[key]
 
 
 @contextlib.contextmanager
@@ -104,152 +103,211 @@ def _outside_any_block() -> Iterator[None]:
 class Captured:
     def __init__(self, function: Func, options: Options) -> None:
         functools.update_wrapper(self, function, updated=())
+        self.history = History(getattr(function, "__name__", type(function).__name__))
         self._function, self._options = function, options
         self._traces: dict[Hashable, _Traces] = {}
+        self._sizings: dict[Hashable, Sizing] = {}
+        self._varying, self._kept = Varying(), set[type]()
 
     def __get__(self, instance: object, owner: type | None = None) -> Result:
         return self if instance is None else functools.partial(self, instance)
 
     def __call__(self, *args: Argument, **kwargs: Argument) -> Result:
-        call, traces = self._look_up(args, kwargs)
-        if traces is None:
-            return self._tracked(args, kwargs)
-        with _outside_any_block():
-            program, values = self._run(call, traces)
-        return _finish(program, values, call.tensors)
-
-    @_not_compiled
-    def _look_up(self, args: Args, kwargs: Kwargs) -> tuple[_Call, _Traces | None]:
-        call, outer = _Call(args, kwargs), active()
-        if call.is_symbolic() or (outer and outer.is_recorded):
-            return call, None
-        if outer:
-            with using():
-                read_checks()
-        with core.no_functions():
-            signature = call.signature()
-        traces = self._traces.pop(signature, None) or _Traces(self._options.padding)
-        self._traces[signature] = traces  # the most recent comes last
-        if len(self._traces) > _MOST_SIGNATURES:
-            del self._traces[next(iter(self._traces))]
-        return call, traces
+        if _is_being_traced():
+            return self._function(*args, **kwargs)
+        while True:
+            try:
+                arguments, traces = self._look_up(args, kwargs)
+                with _outside_any_block():
+                    program, values, given = self._run(arguments, traces)
+                return _finish(program, values, given, arguments)
+            except _Again:
+                continue
+            except _Tracked as reason:
+                self.history.note_tracked(*reason.args)
+                break
+        return self._tracked(args, kwargs)
 
     @_not_compiled
     def _tracked(self, args: Args, kwargs: Kwargs) -> Result:
-        """Arguments with symbolic layouts, or a capture within a capture, run under tracking."""
-        outer = active()
-        if outer and outer.is_recorded:
+        with auto_block(self._options):
             return self._function(*args, **kwargs)
-        with block(self._options):
-            return self._function(*args, **kwargs)
-
-    def _run(self, call: _Call, traces: _Traces) -> tuple[Program, Values]:
-        program, is_fresh = self._program(call, traces)
-        values, rewind = _inputs(program, call.tensors)
-        try:
-            # The graph has its casts already.
-            with torch.no_grad(), core.no_autocast() if call.casts else contextlib.nullcontext():
-                for segment in program.forward:
-                    segment(values)
-        except (IndexError, RuntimeError) as error:
-            # The CPU may trip over buffers that overflowed. If not, a new trace says what is wrong.
-            if is_fresh or not program.guesses or not _is_about_indices(error):
-                raise
-        else:
-            if not _overflowed(program, values, traces.capacities):
-                return program, values
-        rewind()
-        traces.programs.remove(program)
-        return self._run(call, traces)
 
     @_not_compiled
-    def _program(self, call: _Call, traces: _Traces) -> tuple[Program, bool]:
+    def _look_up(self, args: Args, kwargs: Kwargs) -> tuple[Arguments, _Traces]:
+        if active():
+            with using():
+                read_checks()
         with core.no_functions():
-            for program in traces.programs:
-                if program.suits(call.tensors):
-                    return program, False
-        rewind, traced = random_state(), functools.partial(call.apply, self._function)
-        try:
-            program = Program(
-                traced, call.tensors, self._options, traces.capacities, self._function
-            )
-        finally:
-            rewind()
+            arguments = Arguments(args, kwargs, self._kept)
+            if obstacle := arguments.obstacle():
+                raise _Tracked(obstacle)
+            sizing = _recent(self._sizings, arguments.structure, Sizing())
+            if arguments.has_tracked:
+                with resumed(arguments.tensors), untracked():
+                    arguments.unwrap_tracked()
+            if (sizing.declared or self._options.auto) and not sizing.is_off:
+                with _outside_any_block():
+                    arguments.pad_plain(sizing, self._options.auto)
+            signature = arguments.signature()
+        traces = _recent(self._traces, signature, _Traces(self._options.padding))
+        if traces.obstacle:
+            raise _Tracked(traces.obstacle)
+        traces.floats[:] = arguments.floats
+        return arguments, traces
+
+    def _run(self, arguments: Arguments, traces: _Traces) -> tuple[Program, Values, Given]:
+        """Replay programs that suit until one holds. A new trace comes last."""
+        untried, cause = list(traces.programs), None
+        while True:
+            program, given, cause, is_new = self._next(arguments, traces, untried, cause)
+            values, rewind = _inputs(program, given)
+            try:
+                # The graph has its casts already.
+                with torch.no_grad(), core.no_autocast() if arguments.casts else _NOTHING:
+                    for segment in program.forward:
+                        segment(values)
+                self._verify(program, values, traces)
+                return program, values, given
+            except (Miss, Overflow, IndexError, RuntimeError) as error:
+                rewind()
+                cause = self._discard(program, error, is_new, traces, untried)
+
+    @_not_compiled
+    def _verify(self, program: Program, values: Values, traces: _Traces) -> None:
+        if program.status.ref:
+            program.status.verify(values[program.status.ref].tolist(), traces.capacities)
+        self.history.replays += 1
+        traces.programs.remove(program)
         traces.programs.appendleft(program)
-        return program, True
+
+    @_not_compiled
+    def _discard(
+        self,
+        program: Program,
+        error: Exception,
+        is_new: bool,
+        traces: _Traces,
+        untried: list[Program],
+    ) -> str:
+        """The cause of a run that went wrong, unless eager's would have too."""
+        if isinstance(error, Miss):
+            number, cause = error.args
+            if is_new:  # so it depends on random numbers, or on rounding
+                raise Refusal(
+                    user_site(),
+                    f"calls a captured function in which {cause} when its own trace was replayed.",
+                    "Choose with torch.where, or use symshape.track.",
+                ) from None
+            path = program.reliances[: number + 1]
+            untried[:] = [other for other in untried if other.reliances[: number + 1] != path]
+        elif isinstance(error, Overflow):
+            cause = str(error)
+            traces.programs.remove(program)
+        elif isinstance(error, CheckError) or is_new or not _may_have_overflowed(program, error):
+            raise error
+        else:
+            cause = "a size outgrew its capacity"
+            traces.programs.remove(program)
+        self.history.misses += 1
+        return cause
+
+    @_not_compiled
+    def _next(
+        self, arguments: Arguments, traces: _Traces, untried: list[Program], cause: str | None
+    ) -> tuple[Program, Given, str, bool]:
+        with core.no_functions(), torch.no_grad():
+            tensors = arguments.for_replay()
+            while untried:
+                given = (program := untried.pop(0)).check(tensors, self._varying)
+                if not isinstance(given, str):
+                    return program, given, cause or "", False
+                cause = cause or given
+        cause = cause or ("its arguments changed" if self.history.traces else "it was new")
+        program = self._trace(arguments, traces, cause)
+        traces.programs.appendleft(program)
+        return program, Given(tensors, Found({}, {})), cause, True
+
+    def _trace(self, arguments: Arguments, traces: _Traces, cause: str) -> Program:
+        sizing, varying = self._sizings[arguments.structure], self._varying
+        options = dataclasses.replace(self._options, strict=True, auto=False)
+        is_padded = any(type(arguments.tensors[at]) is Tensor for at in arguments.layouts)
+        new_trace = functools.partial(Trace, options, traces.capacities, varying, sizing.declared)
+        trace = new_trace()
+        self.history.note_trace(cause)
+        try:
+            trace.run(self._function, arguments, traces.floats)
+            if site := trace.state.walk.clock:
+                second = new_trace()
+                second.run(self._function, arguments, traces.floats)
+                second.tape.release()
+                if not trace.is_like(second):
+                    raise Refusal(
+                        site,
+                        "reads the clock or the system's randomness, and two traces differ.",
+                        "Pass the value as an argument.",
+                    )
+            return Program(trace)
+        except ShouldPad as request:
+            sizing.declared += request.args
+            raise _Again from None
+        except ChangesItsArgument as change:
+            self._kept.update(change.args)
+            if not change.args and not is_padded:
+                traces.obstacle = "it writes to a tracked argument"
+            sizing.is_off |= is_padded and not change.args
+            raise _Again from None
+        except SymShapeError as error:
+            if isinstance(error, CheckError):
+                raise
+            if not (trace.state.has_inputs or is_padded or arguments.has_tracked):
+                if self._options.strict:
+                    raise
+                traces.obstacle = str(error)
+                raise _Tracked(traces.obstacle, True) from None
+            self._simplify(trace, traces, sizing, is_padded, error)
+        except TypeError as error:
+            if not (trace.state.has_inputs or is_padded):
+                raise
+            self._simplify(trace, traces, sizing, is_padded, error)
+        finally:
+            trace.tape.release()
+        raise _Again
+
+    def _simplify(
+        self, trace: Trace, traces: _Traces, sizing: Sizing, is_padded: bool, error: Exception
+    ) -> None:
+        """The function may have failed on a stand-in of ours, so give it one kind fewer."""
+        if trace.state.has_inputs:
+            self._varying.is_off = True
+        elif is_padded:
+            sizing.is_off = True
+        else:
+            traces.obstacle = str(error)
+            raise _Tracked(traces.obstacle, not self._options.strict) from None
 
 
-def _is_about_indices(error: Exception) -> bool:
-    """Kernels have no one type for that, and running out of memory must not pass for it."""
-    return isinstance(error, IndexError) or bool(re.search("out of (bounds|range)", str(error)))
-
-
-_overflowed = _not_compiled(Program.overflowed)
+_NOTHING = contextlib.nullcontext()
+_finish = _not_compiled(Program.finish)
 
 
 @_not_compiled
-def _inputs(program: Program, arguments: Sequence[Tensor]) -> tuple[Values, Callable[[], None]]:
-    with core.no_functions(), torch.no_grad():
-        if program.writes:
-            _refuse_aliases(program, arguments)
-        given = list(map(_laid_out_as_traced, arguments))
-        values = {ref: source(given) for ref, source in program.sources.items()}
-    return values, random_state() if program.random and program.guesses else lambda: None
+def _is_being_traced() -> bool:
+    outer = active()
+    return outer is not None and outer.is_recorded
 
 
-def _laid_out_as_traced(x: Tensor) -> Tensor:
-    """The trace saw copies, which start where their memory does. A leaf is needed for its grad."""
-    as_it_is = not backend_of(x.device).has_strides or fills_its_memory(x)
-    as_it_is |= x.requires_grad and x.is_leaf
-    return x if as_it_is else x.clone()
-
-
-def _refuse_aliases(program: Program, arguments: Sequence[Tensor]) -> None:
-    found = (source(arguments) for source in program.sources.values())
-    users = collections.Counter(memory_key(x) for x in found if isinstance(x, Tensor))
-    if any(users[memory_key(target(arguments))] > 1 for target, _ in program.writes):
-        raise SymShapeError(
-            f"{user_site()} calls a captured function with two tensors that share memory, one of "
-            "which it writes to.\nPass a clone."
-        )
+def _may_have_overflowed(program: Program, error: Exception) -> bool:
+    """The CPU may trip over buffers that are too short. Running out of memory must not pass."""
+    is_about_indices = isinstance(error, IndexError) or re.search(
+        "out of (bounds|range)", str(error)
+    )
+    return bool(program.status.guesses and is_about_indices)
 
 
 @_not_compiled
-def _finish(program: Program, values: Values, arguments: Sequence[Tensor]) -> Result:
-    with torch.no_grad():
-        program.commit(values, arguments)
-    needs_scope = not program.results.is_plain
-    with resumed() if needs_scope else contextlib.nullcontext():
-        with untracked() if needs_scope else contextlib.nullcontext():
-            leaves = program.results.leaves(values)
-        if program.gradients:
-            saved = {ref: values[ref] for ref in program.saved if ref in values}
-            results = [leaves[at] for at in program.cotangents]
-            inputs = [source(arguments) for source, _ in program.gradients]
-            joined = _Replayed.apply(program, saved, results, *inputs)
-            for at, result in zip(program.cotangents, joined):
-                leaves[at] = result
-    return core.tree_unflatten(leaves, program.results.structure)
-
-
-class _Replayed(torch.autograd.Function):
-    """Joins results that are already computed to the graph that gives their gradients."""
-
-    @staticmethod
-    def forward(
-        ctx: Ctx, program: Program, saved: Values, results: list[Tensor], *inputs: Tensor
-    ) -> Result:
-        ctx.program, ctx.refs = program, list(saved)
-        ctx.save_for_backward(*saved.values())
-        return tuple(result.detach() for result in results)
-
-    @staticmethod
-    @torch.autograd.function.once_differentiable
-    def backward(ctx: Ctx, *grads: Tensor) -> Result:
-        program, values = ctx.program, dict(zip(ctx.refs, ctx.saved_tensors))
-        with resumed(grads), untracked(), core.no_autocast():
-            for (ref, shape), grad in zip(program.cotangents.values(), grads):
-                values[ref] = fit(unwrap(grad).data, shape).contiguous()
-            for segment in program.backward:
-                segment(values)
-        return None, None, None, *(values[ref] for _, ref in program.gradients)
+def _inputs(program: Program, given: Given) -> tuple[Values, Callable[[], None]]:
+    with core.no_functions():
+        values = program.inputs(given)
+    may_rerun = program.is_random and (program.status.ref or program.reliances)
+    return values, random_state() if may_rerun else lambda: None

@@ -1,219 +1,169 @@
-"""One trace of a function, for one signature and one choice of capacities."""
+"""The graphs of one trace, and how their inputs and outputs connect to a call."""
 
 from __future__ import annotations
 
+import collections
+import contextlib
 import functools
-import operator
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from symshape._compat import backend, core, xla
 from symshape._compat.backend import backend_of
-from symshape._compat.core import Func, Result
+from symshape._compat.core import Result
 from symshape._compat.names import aten
 from symshape._compat.trees import tensors_in
-from symshape.dispatch.block import opened
-from symshape.dispatch.reentry import new_scope
-from symshape.errors import SymShapeError
-from symshape.ops.autograd import Backwards
-from symshape.replay import guards
-from symshape.replay.results import Results, cotangent_for
-from symshape.replay.speculation import Capacities
-from symshape.replay.tape import Entry, Ref, Segment, Tape, Values
-from symshape.runtime.checks import Pending, first_failure
-from symshape.runtime.context import Context, here, untracked
-from symshape.runtime.options import Options
-from symshape.runtime.records import Variable
+from symshape.dispatch.reentry import resumed
+from symshape.replay import structure
+from symshape.replay.arguments import Arguments
+from symshape.replay.gradients import Replayed
+from symshape.replay.graphs import Values, segments
+from symshape.replay.state import Found, Guard, Varying
+from symshape.replay.tape import Entry
+from symshape.replay.tracing import Refusal, Trace
+from symshape.replay.watching import describe
+from symshape.runtime.context import untracked
 from symshape.runtime.source import user_site
-from symshape.tensors.tensor import fills_its_memory
-
-Source = Callable[[Sequence[Tensor]], Result]  # finds a tensor, given the call's tensor arguments
+from symshape.tensors.tensor import memory_key
 
 
-def random_state() -> Callable[[], None]:
-    """A function that puts the default generators back to where they are now."""
-    host, seed = torch.get_rng_state(), xla.random_seed()
-    cudas = torch.cuda.get_rng_state_all() if torch.cuda.is_initialized() else []
+class Given(NamedTuple):
+    arguments: Sequence[Tensor]
+    found: Found
 
-    def rewind() -> None:
-        torch.set_rng_state(host)
-        torch.cuda.set_rng_state_all(cudas)
-        xla.set_random_seed(seed)
 
-    return rewind
+Source = Callable[[Given], Result]  # finds what a call has in place of one of the trace's tensors
+
+
+def _argument(at: int, given: Given) -> Tensor:
+    return given.arguments[at]
+
+
+def _from_outside(tensor: object, given: Given) -> Result:
+    return given.found.tensors.get(id(tensor), tensor)
+
+
+def _grad_of(leaf: Source, given: Given) -> Tensor:
+    return leaf(given).grad
 
 
 class Program:
-    """The graphs of one trace, and how their inputs and outputs connect to a call.
-
-    Tracing runs ``function`` for real, on copies of its arguments, and then undoes its writes: the
-    replay that follows is what takes effect.
-    """
-
-    def __init__(
-        self,
-        function: Func,
-        arguments: Sequence[Tensor],
-        options: Options,
-        capacities: Capacities,
-        watched: Func,
-    ) -> None:
-        tape, guessed = Tape(), list[Variable]()
-        context = Context(new_scope(options), True, functools.partial(capacities.guess, guessed))
-        noted = guards.Guards(tape)
-        if hasattr(watched, "__closure__"):
-            noted.watch(watched, guards.closure_state)
-        copies = list(map(_stand_in, arguments))
-        for copy in copies:
-            tape.ref(copy)
-            noted.meet(copy)
-        fallbacks = xla.fallback_count()
-        try:
-            with tape, noted.watching(), opened(context):
-                returned = function(*copies)
-                with core.no_functions():
-                    self._note_results(returned, tape, guessed, noted)
-                split = len(tape.entries)
-                self._trace_backward(core.tree_leaves(returned), tape)
-        finally:
-            _undo(tape, noted)
-        self._connect(tape, noted, copies)
-        self._build(tape, split, compiles=fallbacks == xla.fallback_count())
-
-    def _note_results(
-        self, returned: Result, tape: Tape, guessed: list[Variable], noted: guards.Guards
-    ) -> None:
-        with untracked():
-            self.results = Results(returned, tape)
-            pending = here().state[Pending]
-            self.guesses = [((v.site, v.op), v.capacity) for v in guessed]
-            self.failures = pending.failures
-            parts = [v.value for v in guessed] + list(pending.flags.values())
-            where = backend.most_static(part.device for part in parts) if parts else None
-            self.status = where and tape.ref(torch.cat([p.reshape(1).to(where) for p in parts]))
-            changed = [(leaf, old) for leaf, old in noted.grads.values() if leaf.grad is not old]
-            self._new_grads = [(leaf, tape.ref(leaf.grad)) for leaf, _ in changed]
-
-    def _trace_backward(self, leaves: list[Result], tape: Tape) -> None:
-        """Record the gradients too, for a caller who differentiates the results."""
-        self.cotangents: dict[int, tuple[Ref, torch.Size]] = {}
-        self._gradients: list[tuple[Tensor, Ref]] = []
-        with core.no_functions():
-            wanted = [t for t in tape.outside.values() if isinstance(t, Tensor) and t.requires_grad]
-            results = {at: leaves[at] for at in self.results.differentiable}
-            if here().state[Backwards].freed_graph or not (results and wanted):
-                return
-            with untracked():
-                given = {at: cotangent_for(result, tape) for at, result in results.items()}
-        grads = torch.autograd.grad(
-            list(results.values()), wanted, [g for g, _ in given.values()], allow_unused=True
+    def __init__(self, trace: Trace) -> None:
+        tape = trace.tape
+        self.results, self.structure, self.status = trace.results, trace.structure, trace.status
+        self.assignments, self.numbers = trace.assignments, trace.numbers
+        self.reliances, self.is_random, self.backward = (
+            tape.reliances,
+            tape.is_random,
+            trace.backward,
         )
-        with core.no_functions():
-            self.cotangents = {at: (ref, tape.outside[ref].shape) for at, (_, ref) in given.items()}
-            self._gradients = [(t, tape.ref(g)) for t, g in zip(wanted, grads) if g is not None]
+        self._connect(trace)
+        self._build(trace)
 
-    def _connect(self, tape: Tape, noted: guards.Guards, copies: list[Tensor]) -> None:
+    def _connect(self, trace: Trace) -> None:
         """Say where each tensor from outside is to be found on a later call."""
-        finders: dict[int, Source] = {id(c): operator.itemgetter(at) for at, c in enumerate(copies)}
+        tape, met = trace.tape, list(trace.outside.met.values())
+        finders: dict[int, Source] = {
+            id(copy): functools.partial(_argument, at) for at, copy in enumerate(trace.copies)
+        }
 
         def finder(tensor: object) -> Source:
-            return finders.get(id(tensor)) or (lambda _: tensor)
+            return finders.get(id(tensor)) or functools.partial(_from_outside, tensor)
 
-        self.had_grad = [(finder(leaf), grad is not None) for leaf, grad in noted.grads.values()]
-        for leaf, grad in noted.grads.values():
-            if grad is not None:
-                finders[id(grad)] = functools.partial(_grad_of, finder(leaf))
-        cotangents = {ref for ref, _ in self.cotangents.values()}
-        outside = {ref: value for ref, value in tape.outside.items() if ref not in cotangents}
-        for value in outside.values():
-            if isinstance(value, Tensor) and id(value) not in finders:
-                noted.watch(value, guards.describe)
-        self.states = list(noted.states.values())
-        self.sources = {ref: finder(value) for ref, value in outside.items()}
-        self.new_grads = [(finder(leaf), ref) for leaf, ref in self._new_grads]
-        self.gradients = [(finder(tensor), ref) for tensor, ref in self._gradients]
-        self.writes = [(self.sources[ref], ref) for ref in tape.backups]
-        del self._new_grads, self._gradients
-        self.lazy = any(
-            backend_of(tensor.device).compiles_per_shape for tensor in tensors_in(tape.values)
-        )
-        self.random = any(
-            torch.Tag.nondeterministic_seeded in getattr(e.op, "tags", ()) for e in tape.entries
-        )
+        leaves = [m for m in met if m.requires_grad and m.tensor.is_leaf]
+        self._had_grad = [(finder(m.tensor), m.grad is not None) for m in leaves]
+        for m in leaves:
+            if m.grad is not None:
+                finders[id(m.grad)] = functools.partial(_grad_of, finder(m.tensor))
+        described = {id(x): (x, describe(x)) for x in tensors_in(list(tape.outside.values()))}
+        described |= {id(m.tensor): (m.tensor, m.description) for m in met}
+        self._guard = Guard(trace.state, set(described))
+        unguarded = finders.keys() | set(map(id, tape.literals))
+        self._tensors = [x for key, (x, _) in described.items() if key not in unguarded]
+        self._descriptions = [described[id(x)][1] for x in self._tensors]
+        self.sources = {ref: finder(value) for ref, value in tape.outside.items()}
+        self._writes = [(self.sources[ref], ref) for ref in tape.backups]
+        self._rebound = [(finder(tensor), ref) for tensor, ref in trace.rebound]
+        self._grads = [(finder(leaf), ref) for leaf, ref in trace.grads]
+        self._toggled = list(map(finder, trace.toggled))
+        self._differentiated = list(map(finder, self.backward.inputs if self.backward else ()))
 
-    def _build(self, tape: Tape, split: int, compiles: bool) -> None:
-        entries, backward = tape.entries[:split], tape.entries[split:]
+    def _build(self, trace: Trace) -> None:
+        tape, copies = trace.tape, []
         for ref in tape.backups:  # the graph writes to a copy, which is committed if all is well
             tensor, original = tape.outside[ref], tape.new_ref(tape.outside[ref])
             self.sources[original] = self.sources.pop(ref)
-            entries.insert(0, Entry(aten.clone.default, (original,), {}, ref, tensor.is_cpu))
-        grads = [ref for _, ref in self.gradients]
-        wanted = [
-            *self.results.refs,
-            self.status,
-            *(ref for _, ref in self.new_grads + self.writes),
-        ]
-        self.backward = self._segments(backward, grads, compiles)
-        self.saved = [ref for segment in self.backward for ref in segment.inputs] + grads
-        self.forward = self._segments(entries, wanted + self.saved, compiles)
-
-    def _segments(
-        self, entries: list[Entry], wanted: list[Result], compiles: bool
-    ) -> list[Segment]:
-        if not self.lazy:
-            return [Segment(entries, wanted)] if entries else []
-        on_host = [entry for entry in entries if entry.on_host]
+            copies.append(Entry(aten.clone.default, (original,), {}, ref, tensor.is_cpu))
+        lazy = any(backend_of(x.device).compiles_per_shape for x in tensors_in(tape.values))
         # An op that torch_xla runs on the host would be frozen into a compiled graph.
-        main = Segment([entry for entry in entries if not entry.on_host], wanted, for_xla=compiles)
-        return [Segment(on_host, wanted + main.inputs), main] if on_host else [main]
+        build = functools.partial(segments, lazy=lazy, compiles=not trace.runs_on_the_host)
+        effects = [ref for _, ref in self._grads + self._writes + self._rebound]
+        wanted = list(filter(None, [*self.results.refs, self.status.ref, *effects]))
+        if self.backward:
+            self.backward.build, self.backward.inputs = build, []
+            wanted += self.backward.saved
+        self.forward = build(copies + tape.entries, wanted)
 
-    def suits(self, arguments: Sequence[Tensor]) -> bool:
-        """Whether all that the trace depended on is still so."""
-        return all(state(subject) == was for subject, state, was in self.states) and all(
-            (leaf(arguments).grad is not None) == had for leaf, had in self.had_grad
-        )
+    def check(self, arguments: Sequence[Tensor], varying: Varying) -> Given | str:
+        """What the graphs are to be given, or else why they do not suit this call."""
+        found = self._guard.check(varying)
+        if isinstance(found, str):
+            return found
+        given, tensors = Given(arguments, found), self._tensors
+        if found.tensors:
+            tensors = list(map(found.tensors.get, map(id, tensors), tensors))
+        if list(map(describe, tensors)) != self._descriptions:
+            return "a tensor from outside has another shape, dtype, device or hook"
+        if any((leaf(given).grad is not None) != had for leaf, had in self._had_grad):
+            return "a gradient was set or cleared"
+        return given
 
-    def overflowed(self, values: Values, capacities: Capacities) -> bool:
-        """Whether a size outgrew its capacity, which then grows. If not, a failed check raises."""
-        status = values[self.status].tolist() if self.status else []
-        if any(not low <= n <= high for n, (_, (low, high)) in zip(status, self.guesses)):  # type: ignore[misc]
-            for value, (maker, _) in zip(status, self.guesses):
-                capacities.fitting(maker, value)
-            return True
-        if failure := first_failure(status[len(self.guesses) :], self.failures):
-            raise failure
-        return False
+    def inputs(self, given: Given) -> Values:
+        values: Values = {ref: source(given) for ref, source in self.sources.items()}
+        if self._writes:
+            users = collections.Counter(map(memory_key, tensors_in(list(values.values()))))
+            if any(users[memory_key(target(given))] > 1 for target, _ in self._writes):
+                raise Refusal(
+                    user_site(),
+                    "calls a captured function with two tensors that share memory, one of which it "
+                    "writes to.",
+                    "Pass a clone.",
+                )
+        for path, (ref, value) in self.numbers.items():
+            values[ref] = given.found.numbers.get(path, value)
+        return values
 
-    def commit(self, values: Values, arguments: Sequence[Tensor]) -> None:
-        for target, ref in self.writes:
-            target(arguments).copy_(values[ref])
-        for leaf, ref in self.new_grads:
-            leaf(arguments).grad = ref and values[ref]
+    def finish(self, values: Values, given: Given, arguments: Arguments) -> Result:
+        """Commit what the function did, and give its results."""
+        needs_scope = not self.results.is_plain
+        with torch.no_grad():
+            self._commit(values, given)
+        with resumed(arguments.shown) if needs_scope else contextlib.nullcontext():
+            with untracked() if needs_scope else contextlib.nullcontext():
+                leaves = self.results.leaves(values, arguments.shown)
+            if self.backward:
+                results = [leaves[at] for at in self.backward.results]
+                inputs = [source(given) for source in self._differentiated]
+                joined = Replayed.apply(self.backward, values, results, *inputs)
+                for at, result in zip(self.backward.results, joined):
+                    leaves[at] = result
+        returned, state = structure.unflatten(self.structure, leaves)
+        for (box, key), value in zip(self.assignments, state):
+            box.write(key, value)
+        return returned
 
-
-def _grad_of(leaf: Source, arguments: Sequence[Tensor]) -> Tensor:
-    return leaf(arguments).grad
-
-
-def _stand_in(argument: Tensor) -> Tensor:
-    copy = argument.detach().clone().requires_grad_(argument.requires_grad)
-    if argument.requires_grad and argument.is_leaf and argument.grad is not None:
-        copy.grad = argument.grad.clone()
-    return copy
-
-
-def _undo(tape: Tape, noted: guards.Guards) -> None:
-    for leaf, grad in noted.grads.values():
-        leaf.grad = grad
-    with torch.no_grad():
-        for ref, backup in tape.backups.items():
-            tape.outside[ref].copy_(backup)
-    for ref in tape.backups:
-        tensor = tape.outside[ref]
-        if len(tape.sharing_memory(tensor)) > 1 or not fills_its_memory(tensor):
-            raise SymShapeError(
-                f"{user_site()} captures a function that writes to a view from outside it.\n"
-                "Pass the base, and take the view inside the function."
-            )
+    def _commit(self, values: Values, given: Given) -> None:
+        for target, ref in self._writes:
+            target(given).copy_(values[ref])
+        written = {ref: target for target, ref in self._writes}
+        moves = [
+            (x(given), written[r](given) if r in written else values[r]) for x, r in self._rebound
+        ]
+        for tensor, data in [(tensor, data.detach()) for tensor, data in moves]:
+            tensor.data = data
+        for leaf in self._toggled:
+            leaf(given).requires_grad_(not leaf(given).requires_grad)
+        for leaf, ref in self._grads:
+            leaf(given).grad = ref and values[ref]

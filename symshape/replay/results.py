@@ -3,24 +3,23 @@
 from __future__ import annotations
 
 import dataclasses
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
 
-from symshape._compat import core
-from symshape._compat.backend import unobserved
 from symshape._compat.core import Result
-from symshape.layouts.layout import Layout, dense, mapped
-from symshape.replay.tape import Ref, Tape, Values
-from symshape.runtime.capacity import capacities_of
+from symshape.layouts.layout import Layout, mapped
+from symshape.replay.graphs import Values
+from symshape.replay.numbers import Number
+from symshape.replay.tape import Ref, Tape
 from symshape.runtime.context import here
 from symshape.runtime.records import Variable
-from symshape.runtime.sizes import to_term
+from symshape.runtime.sizes import Size, to_term
 from symshape.runtime.symint import is_ours, to_symint
 from symshape.symbolic import terms
 from symshape.tensors.storage import Storage
-from symshape.tensors.tensor import Tracked, layout_of, wrap, wrap_buffer
+from symshape.tensors.tensor import Tracked, layout_of, wrap
 
 
 class _View(NamedTuple):
@@ -38,9 +37,10 @@ class _Symbol(NamedTuple):
 
 
 class Results:
-    def __init__(self, returned: Result, tape: Tape) -> None:
+    """``given`` has the variables that stand for the arguments' sizes, and their numbers."""
+
+    def __init__(self, leaves: list[Result], tape: Tape, given: dict[Variable, int]) -> None:
         scope = here().scope
-        leaves, self.structure = core.tree_flatten(returned)
         self.recipes: list[Any] = []
         used: set[str] = set()
         for leaf in leaves:
@@ -48,19 +48,18 @@ class Results:
                 home, buffer = leaf._storage.current()
                 recipe: Any = _View(tape.ref(buffer), home, layout_of(leaf), leaf.dtype)
                 used |= home.symbols | recipe.layout.symbols
+            elif type(leaf) is Number:
+                recipe = leaf.ref
             else:
                 recipe = to_term(leaf) if is_ours(leaf) else tape.ref(leaf)
-                used |= terms.symbols_of([recipe])
+                used |= recipe.symbols if type(recipe) is terms.Term else set()
             self.recipes.append(recipe)
+        self.given = {n: given[v] for n in sorted(used) if (v := scope.variables[n]) in given}
         self.symbols = {
             name: _Symbol(tape.ref(variable.value), dataclasses.replace(variable, value=None))  # type: ignore[arg-type]
             for name in sorted(used)
             for variable in [scope.variables[name]]
         }
-        self.differentiable = [
-            at for at, leaf in enumerate(leaves) if isinstance(leaf, Tensor) and leaf.requires_grad
-        ]
-        self.tensors = [at for at, leaf in enumerate(leaves) if isinstance(leaf, Tensor)]
 
     @property
     def refs(self) -> list[Ref]:
@@ -71,7 +70,7 @@ class Results:
     def is_plain(self) -> bool:
         return not any(isinstance(recipe, _View | terms.Term) for recipe in self.recipes)
 
-    def leaves(self, values: Values) -> list[Any]:
+    def leaves(self, values: Values, sizes: Sequence[Size]) -> list[Any]:
         """The results, with new symbols in the current scope unless they are all plain."""
         if self.is_plain:
             return [
@@ -79,7 +78,13 @@ class Results:
             ]
         scope, storages, renaming, handles = here().scope, {}, [], []
         for name, (value, variable) in self.symbols.items():
-            symbol, handle = scope.declare(variable.again(values[value]))
+            again = variable.again(values[value])
+            if isinstance(size := sizes[self.given[name]] if name in self.given else None, int):
+                again.known, again.from_host, again.read = size, True, True
+            elif size is not None:
+                renaming.append((name, to_term(size)))
+                continue
+            symbol, handle = scope.declare(again)
             renaming.append((name, symbol))
             handles.append(handle)
 
@@ -102,12 +107,3 @@ class Results:
             return wrap(storages[recipe.buffer], mapped(recipe.layout, renamed), recipe.dtype)
 
         return list(map(build, self.recipes))
-
-
-def cotangent_for(result: Tensor, tape: Tape) -> tuple[Tensor, Ref]:
-    """A stand-in for the gradient of ``result``, and the place of its padded data."""
-    layout = dense(layout_of(result).sizes)
-    with unobserved():
-        data = torch.zeros(capacities_of(layout.sizes), dtype=result.dtype, device=result.device)
-    ref = tape.ref(data)
-    return (wrap_buffer(data, layout) if layout.symbols else data), ref

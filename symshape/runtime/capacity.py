@@ -25,8 +25,8 @@ def bucket(value: int) -> int:
 def choose_capacity(variable: Variable) -> None:
     """Apply the padding policy to a new variable."""
     context = here()
-    if context.speculate:
-        context.speculate(variable)
+    if context.recording:
+        context.recording.choose_capacity(variable)
     elif (padding := context.options.padding_on(variable.value.device)) != "bound":
         _size_by_value(variable, exact=padding == "exact")
 

@@ -64,8 +64,9 @@ class Pending:
 
 
 def first_failure(flags: Iterable[int], failures: Sequence[Failure]) -> CheckError | None:
-    first = min(filter(None, flags), default=None)
-    return None if first is None else failures[first - _FIRST].error()
+    """The error of the first check to fail, if it is among ``failures``."""
+    first = min(filter(None, flags), default=_FIRST + len(failures)) - _FIRST
+    return failures[first].error() if first < len(failures) else None
 
 
 def undo_on_failure(undo: Callable[[], None]) -> None:

@@ -6,19 +6,21 @@ import contextlib
 import dataclasses
 import functools
 import threading
-from collections.abc import Callable, Iterator
-from typing import NamedTuple
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple, Protocol
 
+from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from symshape._compat import core, narrow_longs, xla
-from symshape._compat.core import Args, Func, Kwargs
+from symshape._compat.core import Args, Argument, Func, Kwargs, Result
 from symshape._compat.transforms import no_func_transforms
 from symshape.errors import SymShapeError
 from symshape.runtime.records import Variable
 from symshape.runtime.scope import Extensions, Handle, Scope
 from symshape.runtime.source import NOWHERE, Site, user_site
 from symshape.runtime.trace import Recorder
+from symshape.symbolic.terms import Term
 
 
 class Effect(NamedTuple):
@@ -29,23 +31,40 @@ class Effect(NamedTuple):
     kwargs: Kwargs
 
 
+class Recording(Protocol):
+    """What ``capture`` has to be asked or told while it traces."""
+
+    def choose_capacity(self, variable: Variable) -> None: ...
+
+    def read(self, value: Term) -> Argument:
+        """The value, if replays can go on taking it for granted. Otherwise None."""
+
+    def call(self, func: Func, args: Args) -> Result:
+        """Run and record a function of plain tensors that no mode sees."""
+
+    def note_collective(self) -> None: ...
+
+    def note_dynamic(self, tensors: Sequence[Tensor], dim: int, least: int, most: int) -> None:
+        """They are being given to ``dynamic``, and have no symbol in ``dim`` yet."""
+
+
 class Context:
     """Outside a block nothing is recorded, and checks are read at once.
 
-    ``speculate`` is given by ``capture``. It chooses each new variable's capacity, and means that
-    a mode beneath tracking records every plain op for a replay on other data.
+    ``recording`` is given by ``capture``, and means that a mode beneath tracking records every
+    plain op for a replay on other data.
     """
 
     def __init__(
         self,
         scope: Scope,
         in_block: bool = False,
-        speculate: Callable[[Variable], None] | None = None,
+        recording: Recording | None = None,
     ) -> None:
         self.scope, self.in_block, self.options = scope, in_block, scope.options
         if not in_block and (self.options.strict or self.options.scalars):
             self.options = dataclasses.replace(self.options, strict=False, scalars=False)
-        self.speculate, self.is_recorded = speculate, speculate is not None
+        self.recording, self.is_recorded = recording, recording is not None
         self.recorder = Recorder()
         self.has_accelerator = False  # an op ran on a device that compiles, so the CPU is the host
         self.reads = 0  # of the device, each of which ends a graph

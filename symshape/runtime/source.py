@@ -47,27 +47,27 @@ NOWHERE = Site("<unknown>", 0)
 
 
 @functools.lru_cache(maxsize=4096)
-def _is_library(file: str) -> bool:
+def is_library(file: str) -> bool:
     if file.startswith((_OURS, _TORCH + os.sep, _TORCH + "_xla" + os.sep, "<frozen")):
         return True
     return file.startswith(_PYTHON) and "-packages" not in file
 
 
 @functools.lru_cache(maxsize=4096)
-def _is_users_own(file: str) -> bool:
+def is_users_own(file: str) -> bool:
     """Code that a library generates, such as a dataclass's, has a name in brackets and no text."""
     if file.startswith("<") and file not in linecache.cache:
         return False
-    return not (_is_library(file) or _INSTALLED.match(file) or file.startswith(_LAUNCHERS))
+    return not (is_library(file) or _INSTALLED.match(file) or file.startswith(_LAUNCHERS))
 
 
 def user_site(default: Site = NOWHERE) -> Site:
     """The innermost frame outside symshape, torch and the standard library."""
     frame: FrameType | None = sys._getframe(1)
     while frame is not None:
-        if not _is_library(file := frame.f_code.co_filename):
+        if not is_library(file := frame.f_code.co_filename):
             site = Site(file, frame.f_lineno)
-            if not _is_users_own(file) and (caller := _caller(frame)):
+            if not is_users_own(file) and (caller := _caller(frame)):
                 site.caller = caller
             return site
         frame = frame.f_back
@@ -75,7 +75,7 @@ def user_site(default: Site = NOWHERE) -> Site:
 
 
 def _caller(frame: FrameType | None) -> Site | None:
-    while frame is not None and not _is_users_own(frame.f_code.co_filename):
+    while frame is not None and not is_users_own(frame.f_code.co_filename):
         frame = frame.f_back
     return frame and Site(frame.f_code.co_filename, frame.f_lineno)
 
@@ -83,7 +83,7 @@ def _caller(frame: FrameType | None) -> Site | None:
 def called_for_bookkeeping() -> bool:
     """Whether an optimizer or a data loader of torch's, rather than the user, made this call."""
     frame: FrameType | None = sys._getframe(1)
-    while frame is not None and _is_library(file := frame.f_code.co_filename):
+    while frame is not None and is_library(file := frame.f_code.co_filename):
         if file.startswith(_BOOKKEEPERS):
             return True
         frame = frame.f_back

@@ -68,6 +68,8 @@ def read(value: Scalar, cause: str) -> Argument:
         low, high = scope.bounds(value)
         if low == high:
             return low
+        if (recording := here().recording) and (found := recording.read(value)) is not None:
+            return found
         sync(cause, value.symbols, is_on_host(value))
     note_constant(value, cause)
     return peek(value)

@@ -133,9 +133,22 @@ def test_save_writes_host_tensors_and_is_a_sync():
     assert "saving" in {sync.cause for sync in trace.syncs}
 
 
-def test_capture_refuses_a_collective_that_it_would_not_replay():
-    with pytest.raises(symshape.SymShapeError, match="cannot record"):
-        symshape.capture(lambda x: xm.all_reduce("sum", x, scale=0.5))(DATA.to("xla"))
+def test_capture_replays_collectives_and_the_step_that_makes_them():
+    def trained(wrap):
+        w = DATA.to("xla").requires_grad_()
+        optimizer = torch.optim.SGD([w], 0.5)
+
+        @wrap
+        def step(x):
+            optimizer.zero_grad()
+            (w * x).sum().backward()
+            xm.all_reduce("sum", [w.grad], scale=0.5)
+            xm.optimizer_step(optimizer)
+            return xm.all_gather(w.detach())
+
+        return [step((DATA * at).to("xla")).tolist() for at in range(4)]
+
+    assert trained(symshape.capture) == trained(lambda step: step)
 
 
 def test_nothing_is_changed_outside_a_block_or_for_other_threads():

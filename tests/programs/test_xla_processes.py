@@ -12,7 +12,8 @@ PROCESSES = {
     "exact_sizes_from_floats",
     "XLA_DOWNCAST_BF16=1": "exact_indices exact_sizes_from_floats",
     "XLA_USE_32BIT_LONG=1": "selection_with_32_bit_longs exact_indices mean_and_gradient",
-    "XLA_ALWAYS_ALLREDUCE=1": "training_under_launch all_reduce_after_a_read collectives_on_views",
+    "XLA_ALWAYS_ALLREDUCE=1": "training_under_launch all_reduce_after_a_read collectives_on_views "
+    "replayed_all_reduce replayed_syncfree_optimizer replay_in_eager_mode",
     "CPU_NUM_DEVICES=2": "sharding",
 }
 

@@ -129,7 +129,7 @@ def sharding():
 def _case(name):
     from tests.cases.xla_calls import CASES
 
-    with_block = CASES[name](symshape.track())
+    with_block = CASES[name](symshape.capture if name.startswith("replay") else symshape.track())
     assert with_block == CASES[name](lambda step: step), with_block
 
 
