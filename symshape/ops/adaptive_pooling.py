@@ -19,7 +19,6 @@ from symshape.ops._kit.composite import composite, dynamic_or_lacking, precondit
 from symshape.ops._kit.images import (
     by_plane,
     formatted_like,
-    is_channels_last,
     spatial_rank,
     with_backwards,
 )
@@ -85,7 +84,7 @@ def _counts(x: Tensor, rank: int, output_size: Window) -> list[int] | None:
 
 def _average(rank: int, input: Tensor, output_size: Window) -> Tensor:
     """For channels last, eager restrides a mean in place, which a tensor on XLA cannot follow."""
-    is_restrided = lacks(input.device, "adaptive_avg_pool") and is_channels_last(input)
+    is_restrided = lacks(input.device, "adaptive_avg_pool") and not input.is_contiguous()
     is_ours = _is_dynamic(input, rank, output_size) or is_restrided
     if not (is_ours and (counts := _counts(input, rank, output_size))):
         return NotImplemented

@@ -118,3 +118,4 @@ def test_a_static_image_with_its_channels_last_is_averaged(size, device):
     assert_matches_eager(
         lambda x: F.adaptive_avg_pool2d(x.permute(0, 3, 1, 2), size), x, device=device
     )
+    assert_matches_eager(lambda x: F.adaptive_avg_pool1d(x[0].mT, size), x, device=device)
