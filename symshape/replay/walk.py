@@ -107,8 +107,7 @@ class Walk:
     def _expand(self, value: Any, name: str) -> None:
         kind = type(value)
         if issubclass(kind, Tensor):
-            with core.no_functions():
-                self._queue.append((core.hooks(value), f"a hook of {name}"))
+            self._expand_tensor(value, name)
         if issubclass(kind, _CLOSED):
             return
         if is_ours(kind):
@@ -132,6 +131,13 @@ class Walk:
             self._open(box)
         if kind.__module__ != "builtins" or (kind is types.FunctionType and vars(value)):
             self._expand_attributes(value, name)
+
+    def _expand_tensor(self, tensor: Tensor, name: str) -> None:
+        """Its attributes are opened one by one, since tracking may add some of its own."""
+        with core.no_functions():
+            self._queue.append((core.hooks(tensor), f"a hook of {name}"))
+        for key in () if is_ours(type(tensor)) else list(vars(tensor)):
+            self._when_mentioned(key, self._open_attribute, tensor, key, name, vars(tensor))
 
     def _expand_function(self, function: types.FunctionType, name: str) -> None:
         code = function.__code__

@@ -35,6 +35,7 @@ def sync(cause: str, symbols: frozenset[str] = frozenset(), on_host: bool = Fals
     cause, remedy = remedies.advise(cause, site, bool(symbols))
     context.recorder.sync(SyncRecord(site, cause, needs, remedy), on_host)
     if context.options.strict:
+        remedy += remedies.WHILE_CAPTURING * context.is_recorded
         told = f"needs {needs} on the host, for {cause}.\n{context.scope.describe(symbols)}"
         raise refusal(f"{told.strip()}\n{remedy}", SyncError)
     context.reads += 1

@@ -16,7 +16,7 @@ SETTINGS = {
     "second": Setting("cpu", dim=0, samples=4, subject="second derivatives"),
     "modules": Setting("cpu", dim=0, samples=12, subject="modules"),
 }
-TARGETS = {"first": 0.75, "last": 0.65, "xla": 0.5}  # the share of ops that need no sync
+TARGETS = {"first": 0.9, "last": 0.9, "xla": 0.8}  # the share of ops that need no sync
 WORKERS = 2
 
 

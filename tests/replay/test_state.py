@@ -76,6 +76,14 @@ def class_attributes_slots_and_properties(capture):
 
 
 @program
+def attribute_of_a_tensor(capture):
+    w = X.clone()
+    step = capture(lambda: w * w.scale)
+    for w.scale in (2.0, 3.0, 4.0):
+        yield step()
+
+
+@program
 def computed_attribute_names(capture):
     config = types.SimpleNamespace(w0=1.0, w1=2.0, at=0)
     step = capture(lambda x: x * getattr(config, f"w{config.at}"))
@@ -294,6 +302,8 @@ def test_repeated_traces_warn_with_their_cause():
 
 
 def test_without_strict_a_read_runs_under_track_with_one_warning():
+    with pytest.raises(symshape.SyncError, match=r"capture\(strict=False\)"):
+        symshape.capture(lambda x: x.sum().item())(X)
     step = symshape.capture(lambda x: x.sum() / len(x[x > 2]), strict=False)
     with pytest.warns(RuntimeWarning, match=r"test_state\.py:\d+ needs") as caught:
         assert [step(X).item(), step(X + 2).item()] == [5, 4.5]
