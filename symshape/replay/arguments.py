@@ -61,12 +61,9 @@ class Sizing:
 
 
 class Arguments:
-    """``kept`` has the classes whose objects are passed as they are, and not as copies."""
-
-    def __init__(self, args: Args, kwargs: Kwargs, kept: set[type]) -> None:
-        self.leaves, self.structure = structure.flatten(
-            (args, kwargs), lambda value: type(value) in kept or _holds_a_model(value)
-        )
+    def __init__(self, args: Args, kwargs: Kwargs) -> None:
+        flat = structure.Flat((args, kwargs), _holds_a_model)
+        self.leaves, self.structure, self.containers = flat.leaves, flat.structure, flat.containers
         self.tensors = list({id(x): x for x in self.leaves if isinstance(x, Tensor)}.values())
         self.places = {id(tensor): at for at, tensor in enumerate(self.tensors)}
         self.floats = [leaf for leaf in self.leaves if type(leaf) is float]
@@ -193,7 +190,10 @@ class Arguments:
             tensors[at] = wrap_buffer(tensors[at], dense(entries, order))
         return tensors, variables
 
-    def rebuilt(self, tensors: Sequence[Tensor], floats: Sequence[float]) -> tuple[Args, Kwargs]:
+    def rebuilt(
+        self, tensors: Sequence[Tensor], floats: Sequence[float]
+    ) -> tuple[tuple[Args, Kwargs], list[object]]:
+        """The arguments with these in them, and their containers."""
         supply = iter(floats)
 
         def leaf(x: Argument) -> Argument:

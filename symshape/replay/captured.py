@@ -27,7 +27,7 @@ from symshape.replay.program import Given, Program
 from symshape.replay.speculation import Capacities, Overflow, ShouldPad
 from symshape.replay.state import Found, Varying
 from symshape.replay.tape import Miss
-from symshape.replay.tracing import ChangesItsArgument, Refusal, Trace, random_state
+from symshape.replay.tracing import Refusal, Trace, WritesToPadded, random_state
 from symshape.runtime.checks import read_checks
 from symshape.runtime.context import active, local, untracked, using
 from symshape.runtime.options import Options
@@ -107,7 +107,7 @@ class Captured:
         self._function, self._options = function, options
         self._traces: dict[Hashable, _Traces] = {}
         self._sizings: dict[Hashable, Sizing] = {}
-        self._varying, self._kept = Varying(), set[type]()
+        self._varying = Varying()
 
     def __get__(self, instance: object, owner: type | None = None) -> Result:
         return self if instance is None else functools.partial(self, instance)
@@ -139,7 +139,7 @@ class Captured:
             with using():
                 read_checks()
         with core.no_functions():
-            arguments = Arguments(args, kwargs, self._kept)
+            arguments = Arguments(args, kwargs)
             if obstacle := arguments.obstacle():
                 raise _Tracked(obstacle)
             sizing = _recent(self._sizings, arguments.structure, Sizing())
@@ -250,13 +250,9 @@ class Captured:
             return Program(trace)
         except ShouldPad as request:
             sizing.declared += request.args
-            raise _Again from None
-        except ChangesItsArgument as change:
-            self._kept.update(change.args)
-            if not change.args and not is_padded:
-                traces.obstacle = "it writes to a tracked argument"
-            sizing.is_off |= is_padded and not change.args
-            raise _Again from None
+        except WritesToPadded:
+            sizing.is_off |= is_padded
+            traces.obstacle = None if is_padded else "it writes to a tracked argument"
         except SymShapeError as error:
             if isinstance(error, CheckError):
                 raise

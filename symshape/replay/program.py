@@ -149,8 +149,10 @@ class Program:
                 joined = Replayed.apply(self.backward, values, results, *inputs)
                 for at, result in zip(self.backward.results, joined):
                     leaves[at] = result
-        returned, state = structure.unflatten(self.structure, leaves)
+        (returned, state), _ = structure.unflatten(self.structure, leaves)
         for (box, key), value in zip(self.assignments, state):
+            if isinstance(box, tuple):
+                box = structure.boxes_of(arguments.containers[box[0]])[box[1]]
             box.write(key, value)
         return returned
 

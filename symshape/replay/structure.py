@@ -13,6 +13,8 @@ import torch
 
 from symshape._compat import core
 from symshape._compat.core import Argument
+from symshape.replay import boxes
+from symshape.replay.boxes import Box
 from symshape.replay.walk import is_ours, slots_of
 
 _LEAVES = {type(None), bool, int, float, str, torch.Tensor, torch.Size}
@@ -28,7 +30,7 @@ class Node(NamedTuple):
     children: tuple[Node | None, ...]
 
 
-def is_plain(value: object) -> bool:
+def _is_plain(value: object) -> bool:
     kind = type(value)
     has_parts = kind.__dictoffset__ or slots_of(kind)
     return (
@@ -38,24 +40,24 @@ def is_plain(value: object) -> bool:
     )
 
 
-def attributes_of(value: object) -> dict[str, Argument]:
+def _attributes_of(value: object) -> dict[str, Argument]:
     named = {name: getattr(value, name) for name in slots_of(type(value)) if hasattr(value, name)}
     return named | (vars(value) if type(value).__dictoffset__ else {})
 
 
-def flatten(tree: Argument, keeps: Callable[[object], bool]) -> tuple[list[Argument], Node | None]:
-    """An object for which ``keeps`` is true is a leaf, whatever it holds."""
-    flattening = _Flattening(keeps)
-    return flattening.leaves, flattening.visit(tree)
+class Flat:
+    """A tree taken apart. An object for which ``keeps`` is true is a leaf, whatever it holds."""
 
-
-class _Flattening:
-    """No closure, whose cycle would keep the leaves alive, and so in a lazy device's next graph."""
-
-    def __init__(self, keeps: Callable[[object], bool]) -> None:
+    def __init__(self, tree: Argument, keeps: Callable[[object], bool]) -> None:
         self.keeps = keeps
         self.leaves: list[Argument] = []
-        self.numbers: dict[int, tuple[int, object]] = {}
+        self.containers: list[object] = []  # all but tuples, in the order that `unflatten` has
+        self._numbers: dict[int, int] = {}
+        self.structure = self.visit(tree)
+
+    def _number(self, container: object) -> None:
+        self._numbers[id(container)] = len(self.containers)
+        self.containers.append(container)
 
     def visit(self, value: Any) -> Node | None:
         found = None if type(value) in _LEAVES or self.keeps(value) else self._node(value)
@@ -66,20 +68,23 @@ class _Flattening:
     def _node(self, value: Any) -> Node | None:
         kind = type(value)
         target = value() if kind is weakref.ref else value
-        if id(target) in self.numbers:
-            return Node(Node, (self.numbers[id(target)][0], target is not value), ())
+        if id(target) in self._numbers:
+            return Node(Node, (self._numbers[id(target)], target is not value), ())
         if kind is tuple:
             return Node(tuple, None, tuple(map(self.visit, value)))
-        if kind in (list, dict) or (not core.is_tree(kind) and is_plain(value)):
-            self.numbers[id(value)] = len(self.numbers), value
-            named = {} if kind in (list, dict) else attributes_of(value)
+        if kind in (list, dict) or (not core.is_tree(kind) and _is_plain(value)):
+            self._number(value)
+            named = {} if kind in (list, dict) else _attributes_of(value)
             entries = dict(value.items()) if issubclass(kind, dict) else {}
             items = value if issubclass(kind, list) else ()
             children = tuple(map(self.visit, (*named.values(), *entries.values(), *items)))
             return Node(kind, (tuple(named), tuple(entries)), children)
         is_part = iter([False])
         parts, spec = core.tree_flatten(value, is_leaf=lambda _: next(is_part, True))
-        return None if spec.is_leaf() else Node(_Spec(spec), None, tuple(map(self.visit, parts)))
+        if spec.is_leaf():
+            return None
+        self._number(value)
+        return Node(_Spec(spec), None, tuple(map(self.visit, parts)))
 
 
 class _Spec:
@@ -95,8 +100,20 @@ class _Spec:
         return isinstance(other, _Spec) and self.spec == other.spec
 
 
-def unflatten(structure: Node | None, leaves: Sequence[Argument]) -> Argument:
-    return _built(structure, iter(leaves), [])
+def unflatten(structure: Node | None, leaves: Sequence[Argument]) -> tuple[Argument, list[object]]:
+    """The tree, and its containers."""
+    made: list[object] = []
+    return _built(structure, iter(leaves), made), made
+
+
+def boxes_of(container: object) -> list[Box]:
+    """All that can be changed in one of a tree's containers."""
+    kind = type(container)
+    found: list[Box] = [boxes.attribute(container, name, name) for name in slots_of(kind)]
+    found += [boxes.Attributes(vars(container), "")] if kind.__dictoffset__ else []
+    found += [boxes.Entries(container, "")] if isinstance(container, dict) else []
+    found += [boxes.Items(container, "")] if isinstance(container, list) else []
+    return found + list(filter(None, [boxes.contents(container, "")]))
 
 
 def _built(node: Node | None, leaves: Iterator[Argument], made: list[object]) -> Argument:
@@ -107,7 +124,10 @@ def _built(node: Node | None, leaves: Iterator[Argument], made: list[object]) ->
     if kind is tuple:
         return tuple(parts)
     if type(kind) is _Spec:
-        return core.tree_unflatten(list(parts), kind.spec)
+        made.append(None)  # its number comes before those of its parts
+        at = len(made) - 1
+        made[at] = core.tree_unflatten(list(parts), kind.spec)
+        return made[at]
     assert isinstance(keys, tuple)
     if kind is Node:
         return weakref.ref(made[keys[0]]) if keys[1] else made[keys[0]]

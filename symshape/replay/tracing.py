@@ -4,19 +4,20 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 
 import torch
 from torch import Tensor
 
 from symshape._compat import core, xla
-from symshape._compat.core import Argument, Func, Result
+from symshape._compat.core import Func, Result
 from symshape.dispatch.block import opened
 from symshape.dispatch.reentry import new_scope
 from symshape.errors import SymShapeError
 from symshape.ops.autograd import Backwards
 from symshape.replay import structure
 from symshape.replay.arguments import Arguments
+from symshape.replay.boxes import Box
 from symshape.replay.gradients import Backward
 from symshape.replay.numbers import Number
 from symshape.replay.results import Results
@@ -39,8 +40,8 @@ class Refusal(SymShapeError):
         )
 
 
-class ChangesItsArgument(Exception):
-    """It wrote to a copy: of an object of these classes, or else of a padded tensor."""
+class WritesToPadded(Exception):
+    """The function wrote to a tracked argument, which was a copy."""
 
 
 def random_state() -> Callable[[], None]:
@@ -108,25 +109,33 @@ class Trace:
             for leaf in arguments.leaves:
                 walk.visit(leaf, type(leaf).__name__)
         buffers = [(x._storage, x._storage.buffer) for x in tensors if type(x) is Tracked]
-        args, kwargs = arguments.rebuilt(tensors, floats)
-        before = _objects_in((args, kwargs), walk.found)
+        (args, kwargs), containers = arguments.rebuilt(tensors, floats)
+        self._argument_boxes = {
+            (at, number): box
+            for at, container in enumerate(containers)
+            for number, box in enumerate(structure.boxes_of(container))
+        }
         with self._calls, _naming_writes(), walk.following():
             returned = function(*args, **kwargs)
-        changed = [type(value) for value, was in before if _contents(value) != was]
-        if changed or any(storage.buffer is not buffer for storage, buffer in buffers):
-            raise ChangesItsArgument(*changed)
+        if any(storage.buffer is not buffer for storage, buffer in buffers):
+            raise WritesToPadded
         return returned
 
     def _note_effects(self, returned: Result) -> list[Result]:
         """Results and new state are built again together, since they may share objects."""
         tape, met = self.tape, self.outside.met.values()
         changes = self.state.changes_made()
-        self.assignments = [(change.box, change.key) for change in changes]
+        self.assignments: list[tuple[Box | tuple[int, int], Hashable]] = [
+            (change.box, change.key) for change in changes
+        ]
+        for place, box in self._argument_boxes.items():  # which stand for each call's own
+            for change in box.changes():
+                changes.append(change)
+                self.assignments.append((place, change.key))
         found = self.state.walk.found
         tree = returned, [change.new for change in changes]
-        leaves, self.structure = structure.flatten(
-            tree, lambda value: id(value) in found and not isinstance(value, tuple)
-        )
+        flat = structure.Flat(tree, lambda v: id(v) in found and not isinstance(v, tuple))
+        leaves, self.structure = flat.leaves, flat.structure
         for leaf in leaves:
             if isinstance(leaf, Tensor):
                 self.outside.meet(leaf)
@@ -227,22 +236,6 @@ def _as_input(
 ) -> Number:
     numbers[path] = tape.new_ref(value), value
     return Number(value, numbers[path][0], tape)
-
-
-def _contents(value: Argument) -> list[tuple[str, object]]:
-    parts = structure.attributes_of(value).items()
-    return [(name, [id(x) for x in structure.flatten(part, _is_whole)[0]]) for name, part in parts]
-
-
-def _is_whole(value: object) -> bool:
-    return isinstance(value, Tensor)
-
-
-def _objects_in(tree: Argument, kept: dict[int, object]) -> list[tuple[object, object]]:
-    """The copies of plain objects among the arguments, with what they hold."""
-    leaves = core.tree_leaves(tree)
-    objects = [x for x in leaves if id(x) not in kept and structure.is_plain(x)]
-    return [(value, _contents(value)) for value in objects]
 
 
 @contextlib.contextmanager

@@ -223,6 +223,21 @@ def python_random_numbers(capture):
 
 
 @program
+def containers_that_are_passed_in(capture):
+    @capture
+    def step(batch, state, ordered, seen):
+        state["h"] = state["h"] * 2 + batch.pop("y")
+        ordered["last"] = batch["x"].sum()
+        seen.append(state["h"].sum())
+
+    state, ordered = {"h": X}, collections.OrderedDict()
+    for i in range(4):
+        batch, seen = {"x": X * i, "y": X - i}, []
+        step(batch, state, ordered, seen)
+        yield batch, dict(state), dict(ordered), seen
+
+
+@program
 def some_results_unused(capture):
     a, b = (torch.tensor([0.0, 4.0], requires_grad=True) for _ in range(2))
     step = capture(lambda: ((a * 3)[a >= 0], (a.sqrt() + b).sum(), b.exp()))
