@@ -60,6 +60,11 @@ def depends_on_data(call: Call) -> bool:
     return history.is_declared or bool(history.largest)
 
 
+def declare(call: Call) -> None:
+    """Its kernel has been found to make a size from data."""
+    _history_of(call).is_declared = True
+
+
 def are_new_symbols(call: Call) -> bool:
     """Whether ``of`` has given its results sizes that follow the data, which no graph holds."""
     return (call.info.is_foreign or call.info.depends_on_data) and bool(_history_of(call).largest)

@@ -10,6 +10,7 @@ import collections
 import contextlib
 import datetime
 import functools
+import gc
 import io
 import logging
 import os
@@ -222,13 +223,16 @@ class Walk:
 
     @contextlib.contextmanager
     def following(self) -> Iterator[None]:
-        """Follow the code that this thread runs meanwhile."""
-        before = sys.getprofile()
+        """Follow the code that this thread runs, which a collection would add its hooks to."""
+        before, collects = sys.getprofile(), gc.isenabled()
+        gc.disable()
         sys.setprofile(self._on_event)
         try:
             yield
         finally:
             sys.setprofile(before if callable(before) else None)
+            if collects:
+                gc.enable()
             if hasattr(before, "enable"):  # cProfile's
                 before.enable()  # type: ignore[union-attr]
 
