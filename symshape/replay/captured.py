@@ -54,7 +54,8 @@ def capture(
 
     Args:
         padding: With ``"bucket"``, buffers get a power of two above the sizes seen so far. A call
-            that outgrows them is discarded, side effects included, and runs again.
+            that outgrows them is discarded, side effects included, and runs again. After many
+            calls, buffers that have proved much too long are cut to fit.
         scalars: As for ``track``.
         auto: Pad the dimensions of arguments that change between calls to a power of two.
         strict: If False, a call that cannot be replayed runs under ``track``, with one warning,
@@ -72,6 +73,7 @@ class _Traces:
         self.programs: collections.deque[Program] = collections.deque(maxlen=_MOST_VARIANTS)
         self.capacities = Capacities(padding)
         self.floats: list[float] = []  # the running call's, which programs guard as they do state
+        self.cause: str | None = None  # why its programs were dropped
         self.obstacle: str | None = None  # why its calls are tracked instead
 
 
@@ -158,7 +160,7 @@ class Captured:
 
     def _run(self, arguments: Arguments, traces: _Traces) -> tuple[Program, Values, Given]:
         """Replay programs that suit until one holds. A new trace comes last."""
-        untried, cause = list(traces.programs), None
+        untried, cause, traces.cause = list(traces.programs), traces.cause, None
         while True:
             program, given, cause, is_new = self._next(arguments, traces, untried, cause)
             values, rewind = _inputs(program, given)
@@ -180,6 +182,9 @@ class Captured:
         self.history.replays += 1
         traces.programs.remove(program)
         traces.programs.appendleft(program)
+        if traces.capacities.refine():
+            traces.programs.clear()
+            traces.cause = "its sizes have stayed well within their capacities"
 
     @_not_compiled
     def _discard(

@@ -24,6 +24,11 @@ from symshape.symbolic.terms import Term
 
 Maker: TypeAlias = tuple[Site, str]  # the line and op that make a symbol
 
+_HEADROOM = 1.125  # or a size near the top would soon overflow
+_REVIEWS = frozenset(128 * 8**n for n in range(6))  # so a long run pays for few new traces
+_WORTH_A_TRACE = 7 / 8
+_ALIGNMENT = 8
+
 
 class Capacities:
     """The values that buffers must hold. Symbols of one maker share them, as experts' do."""
@@ -31,15 +36,31 @@ class Capacities:
     def __init__(self, padding: str) -> None:
         self.padding = padding
         self._limits: dict[Maker, tuple[int, int]] = {}
+        self._largest: dict[Maker, int] = {}
+        self._replays = 0
 
     def fitting(self, maker: Maker, value: int) -> tuple[int, int]:
         """The capacity for ``maker``'s symbols, grown to hold ``value``."""
         size = abs(value)
+        self._largest[maker] = max(size, self._largest.get(maker, 0))
         if self.padding == "bucket":
-            size = bucket(math.ceil(size * 1.125))  # or a size near the top would soon overflow
+            size = bucket(math.ceil(size * _HEADROOM))
         low, high = self._limits.get(maker, (0, 0))
         self._limits[maker] = (low if value >= low else -size), (high if value <= high else size)
         return self._limits[maker]
+
+    def refine(self) -> bool:
+        """Count a replay. Whether capacities have shrunk, to fit what the replays have seen."""
+        self._replays += 1
+        if self.padding != "bucket" or self._replays not in _REVIEWS:
+            return False
+        before = dict(self._limits)
+        for maker, (low, high) in before.items():
+            wanted = math.ceil(self._largest[maker] * _HEADROOM)
+            step = max(bucket(wanted) // 16, _ALIGNMENT)
+            if (finer := -(-wanted // step) * step) <= high * _WORTH_A_TRACE:
+                self._limits[maker] = low, finer
+        return self._limits != before
 
 
 class Overflow(Exception):
@@ -68,9 +89,7 @@ class Status(NamedTuple):
         wrong = next((g for n, g in zip(found, self.guesses) if not g.low <= n <= g.high), None)
         if failure := first_failure(flags, self.failures[: wrong and wrong.checks]):
             raise failure
-        if wrong is None:
-            return
-        if isinstance(wrong.about, Miss):
+        if wrong and isinstance(wrong.about, Miss):
             raise Miss(*wrong.about.args)
         for value, guess in zip(found, self.guesses):
             if isinstance(guess.about, Miss):
@@ -78,7 +97,8 @@ class Status(NamedTuple):
                     break
             else:
                 capacities.fitting(guess.about, value)
-        raise Overflow(f"a size that {wrong.about[0]} makes outgrew its capacity")
+        if wrong:
+            raise Overflow(f"a size that {wrong.about[0]} makes outgrew its capacity")  # type: ignore[index]
 
 
 class Speculation:
