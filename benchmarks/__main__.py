@@ -1,25 +1,49 @@
+"""``python -m benchmarks`` runs every part, or those that are named."""
+
+import sys
+
 import torch_xla
 
-from benchmarks import detection, guards, long_runs, overhead, workloads
+from benchmarks import detection, generation, guards, llama, long_runs, overhead, workloads
 from benchmarks.measuring import print_table
 
-TARGETS = {
-    "stock / track": "at least 20",
-    "track / rewrite": "at most 3.5",
-    "capture / rewrite": "at most 1",
+PARTS = {
+    "llama": llama.run,
+    "generation": generation.run,
+    "workloads": workloads.run,
+    "per_op": overhead.per_op,
+    "static_model": overhead.static_model,
+    "scaling": overhead.scaling,
+    "guards": guards.run,
+    "detection": detection.run,
+    "long_runs": long_runs.run,
+}
+TARGETS = {  # by how the figure's name starts
+    "Llama: track": "at most 2.5",
+    "Llama: padded, in a block": "at most 1.75",
+    "Llama: capture, dynamic / padded by hand": "at most 0.4",
+    "Llama: capture, auto": "at most 0.4",
+    "Llama: nodes": "at most 2",
+    "Llama: gathers": "at most 4",
+    "Llama: float64": "0",
+    "stock / track": "at least 30",
+    "track / rewrite": "at most 2",
+    "capture / capped rewrite": "at most 1.1",
     "capture / rewrite, peak memory": "at most 1.25",
+    "FakeTensor / symshape": "at least 12",
+    "static step": "at most 1.15",
+    "ten times the boxes": "under 3",
+    "ten times the": "at most 12",
     "guards / lazy step": "under 0.1",
-    "FakeTensor / symshape, per op": "at least 8",
-    "static step, inside / outside": "at most 1.15",
-    "ten times the ops": "at most 12",
-    "ten times the symbols": "at most 12",
-    "ten times the boxes, compile time": "under 3",
-    "MB gained in a long run": "at most 10",
+    "MB gained": "at most 10",
 }
 
 torch_xla.device()
-ratios = workloads.run() | overhead.per_op() | overhead.static_model() | overhead.scaling()
-ratios |= guards.run() | detection.run() | long_runs.run()
-print_table(
-    ("ratio", "measured", "target"), [(name, ratios[name], TARGETS[name]) for name in TARGETS]
-)
+figures = {}
+for part in sys.argv[1:] or PARTS:
+    figures |= PARTS[part]()
+rows = [
+    (name, value, next((t for start, t in TARGETS.items() if name.startswith(start)), ""))
+    for name, value in figures.items()
+]
+print_table(("figure", "measured", "target"), rows)

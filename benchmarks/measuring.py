@@ -1,11 +1,81 @@
 """Clocks, counters and tables."""
 
+import contextlib
 import ctypes
+import operator
 import re
 import statistics
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
+from typing import NamedTuple
+
+import torch_xla
+from torch_xla.core.xla_model import wait_device_ops
+from torch_xla.debug import metrics
+
+
+def finish() -> None:
+    """End a step on XLA, and wait until it has run."""
+    torch_xla.sync()
+    wait_device_ops()
+
+
+def compiles() -> int:
+    return (metrics.metric_data("CompileTime") or [0])[0]
+
+
+def figure(number: float) -> str:
+    return f"{number:,.0f}" if number >= 100 else f"{number:.3g}"
+
+
+class Ratio(NamedTuple):
+    """A figure, and the range of those that it sums up."""
+
+    value: float
+    low: float
+    high: float
+
+    @classmethod
+    def mean(cls, ratios: Sequence[float]) -> "Ratio":
+        """The geometric mean, from the least to the greatest."""
+        return cls(statistics.geometric_mean(ratios), min(ratios), max(ratios))
+
+    @classmethod
+    def median(cls, samples: Iterable[float]) -> "Ratio":
+        """The median, between the quartiles."""
+        low, middle, high = statistics.quantiles(samples, method="inclusive")
+        return cls(middle, low, high)
+
+    def __str__(self) -> str:
+        return "{} ({} to {})".format(*map(figure, self))
+
+
+class Times:
+    """The seconds that each run of one thing took, and the graphs that they compiled."""
+
+    def __init__(self) -> None:
+        self.samples: list[float] = []
+        self.compiles = 0
+
+    @contextlib.contextmanager
+    def measuring(self) -> Iterator[None]:
+        before, start = compiles(), time.perf_counter()
+        yield
+        self.samples.append(time.perf_counter() - start)
+        self.compiles += compiles() - before
+
+    @property
+    def median(self) -> float:
+        return statistics.median(self.samples)
+
+    def __truediv__(self, other: "Times") -> Ratio:
+        """Round by round, so that both sides of each ratio saw the same machine and data."""
+        return Ratio.median(map(operator.truediv, self.samples, other.samples))
+
+    def __str__(self) -> str:
+        """In milliseconds."""
+        return str(Ratio.median(1e3 * sample for sample in self.samples))
 
 
 def seconds(work: Callable[[], object]) -> float:
@@ -37,5 +107,5 @@ def peak_bytes(work: Callable[[], object]) -> int:
 
 def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
     for row in (header, ["---"] * len(header), *rows):
-        print("|", " | ".join(f"{c:.3g}" if isinstance(c, float) else str(c) for c in row), "|")
+        print("|", " | ".join(figure(c) if isinstance(c, float) else str(c) for c in row), "|")
     print(flush=True)

@@ -2,6 +2,8 @@
 
 import contextlib
 import statistics
+import subprocess
+import sys
 from collections.abc import Callable
 
 import torch
@@ -12,7 +14,7 @@ from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from torch_xla.core.xla_model import wait_device_ops
 
 import symshape
-from benchmarks.measuring import interleaved, print_table, seconds
+from benchmarks.measuring import Ratio, interleaved, print_table, seconds
 
 OPS = {
     "h * h": lambda h, w: h * h,
@@ -20,18 +22,19 @@ OPS = {
     "h[:, 1]": lambda h, w: h[:, 1],
     "h.sum(1)": lambda h, w: h.sum(1),
 }
-REPEATS = 200
+WARM_UP, REPEATS = 5, 200
 
 
 def _seconds_an_op(op: Callable, mode: contextlib.AbstractContextManager) -> float:
     with mode:
         x, w = torch.randn(64, 8), torch.randn(8, 8)
         h = x[x[:, 0] > 0]
-        op(h, w)
+        for _ in range(WARM_UP):
+            op(h, w)
         return seconds(lambda: [op(h, w).dim() for _ in range(REPEATS)]) / REPEATS
 
 
-def per_op() -> dict[str, float]:
+def per_op() -> dict[str, Ratio]:
     rows = []
     for name, op in OPS.items():
         pairs = [
@@ -39,12 +42,12 @@ def per_op() -> dict[str, float]:
                 _seconds_an_op(op, FakeTensorMode(shape_env=ShapeEnv())),
                 _seconds_an_op(op, symshape.track()),
             )
-            for _ in range(5)
+            for _ in range(9)
         ]
         fake, ours = map(statistics.median, zip(*pairs))
         rows.append((f"`{name}`", round(fake * 1e6), round(ours * 1e6), fake / ours))
     print_table(("op", "FakeTensor, µs", "symshape, µs", "ratio"), rows)
-    return {"FakeTensor / symshape, per op": statistics.geometric_mean(row[-1] for row in rows)}
+    return {"FakeTensor / symshape, per op": Ratio.mean([row[-1] for row in rows])}
 
 
 class Residual(nn.Sequential):
@@ -98,11 +101,38 @@ def _many_symbols(count: int) -> None:
         sum(rows.sum() for rows in kept)
 
 
+def _many_pieces(count: int) -> None:
+    with symshape.track(padding="bound", scalars=True):
+        counts = torch.bincount(torch.arange(count), minlength=count)
+        sum(piece.sum() for piece in torch.randn(count, 4).split(counts.tolist()))
+
+
+_PROGRAMS = {
+    "ops": (_many_ops, 200),
+    "symbols": (_many_symbols, 50),
+    "symbols in one sum": (_many_pieces, 25),
+}
+
+
+def _first_step(name: str, count: int) -> float:
+    """In a process of its own, whose caches are empty."""
+    command = [sys.executable, "-m", __name__, name, str(count)]
+    return float(subprocess.run(command, capture_output=True, check=True).stdout)
+
+
 def scaling() -> dict[str, float]:
     found = {}
-    for name, program, count in (("ops", _many_ops, 200), ("symbols", _many_symbols, 50)):
+    for name, (program, count) in _PROGRAMS.items():
+        first = _first_step(name, 10 * count) / _first_step(name, count)
+        found[f"ten times the {name}, first step"] = first
         time = interleaved(
             {n: lambda n=n, program=program: program(n) for n in (count, 10 * count)}, 7
         )
         found[f"ten times the {name}"] = time[10 * count] / time[count]
     return found
+
+
+if __name__ == "__main__":
+    chosen, _ = _PROGRAMS[sys.argv[1]]
+    chosen(2)  # for what is imported on first use
+    print(seconds(lambda: chosen(int(sys.argv[2]))))

@@ -5,37 +5,24 @@ Run as a script with a workload's name, it tries that one under this process's `
 
 import contextlib
 import os
-import statistics
 import subprocess
 import sys
 from collections.abc import Callable
-from dataclasses import dataclass, field
 
 import torch
 import torch_xla
-from torch_xla.core.xla_model import wait_device_ops
-from torch_xla.debug import metrics
 
 import symshape
-from benchmarks.measuring import peak_bytes, print_table, seconds
-from tests.cases.static_rewrites import MASKED
+from benchmarks.measuring import Ratio, Times, finish, peak_bytes, print_table
+from tests.cases.static_rewrites import CAPPED, MASKED
 from tests.cases.workloads import WORKLOADS, Workload
 
-WARM_UP, STEPS, STOCK_STEPS = 4, 30, 3
+WARM_UP, STEPS, STOCK_STEPS, MEMORY_STEPS = 6, 30, 3, 9
+SETTLING = 130  # more warm-up for what is captured, after which capacities have been refined
+Step = Callable[..., tuple[torch.Tensor, ...]]
 
 
-@dataclass
-class Contender:
-    step: Callable[..., tuple[torch.Tensor, ...]]
-    steps: int = STEPS
-    times: list[float] = field(default_factory=list)
-    peaks: list[int] = field(default_factory=list)
-    compiles: int = 0
-
-
-def training(
-    fn: Callable, workload: Workload, block: Callable = contextlib.nullcontext
-) -> Callable:
+def training(fn: Callable, workload: Workload, block: Callable = contextlib.nullcontext) -> Step:
     def step(*inputs: torch.Tensor) -> tuple[torch.Tensor, ...]:
         with block():
             loss = fn(*inputs)[0]
@@ -49,38 +36,37 @@ def inputs_on(device: str, workload: Workload, seed: int) -> list[torch.Tensor]:
     return [x.to(device).requires_grad_(at in workload.grad) for at, x in enumerate(inputs)]
 
 
-def compiles() -> int:
-    return (metrics.metric_data("CompileTime") or [0])[0]
+def ready(step: Step, workload: Workload, seed: int) -> Callable[[], tuple[torch.Tensor, ...]]:
+    """A step, up to the end of its execution, with its inputs on the device beforehand."""
+    inputs = inputs_on("xla", workload, seed)
+    finish()
+
+    def work() -> tuple[torch.Tensor, ...]:
+        results = step(*inputs)
+        finish()
+        return results
+
+    return work
 
 
-def play(contender: Contender, workload: Workload, seed: int, wanted: tuple) -> None:
-    inputs, results = inputs_on("xla", workload, seed), []
-
-    def work() -> None:
-        results[:] = contender.step(*inputs)
-        torch_xla.sync()
-        wait_device_ops()
-
-    torch_xla.sync()
-    before = compiles()
-    elapsed = seconds(work)
-    if seed >= WARM_UP:
-        contender.times.append(elapsed)
-        contender.compiles += compiles() - before
-    for got, expected in zip(results, wanted, strict=True):
-        torch.testing.assert_close(got.cpu(), expected, rtol=1e-3, atol=1e-4)
-    if seed >= WARM_UP + contender.steps - 3:  # apart from the timing, which trimming would slow
-        results.clear()
-        contender.peaks.append(peak_bytes(work))
-
-
-def race(workload: Workload, contenders: dict[str, Contender]) -> None:
-    for seed in range(WARM_UP + STEPS):
+def race(workload: Workload, steps: dict[str, Step], seeds: range) -> dict[str, Times]:
+    """They take turns on fresh data, and each has to give CPU eager's results."""
+    times = {name: Times() for name in steps}
+    for seed in seeds:
         wanted = training(workload.fn, workload)(*inputs_on("cpu", workload, seed))
-        for contender in contenders.values():
-            first = WARM_UP - 1 if contender.steps == STOCK_STEPS else 0
-            if first <= seed < WARM_UP + contender.steps:
-                play(contender, workload, seed, wanted)
+        for name, step in steps.items():
+            work = ready(step, workload, seed)
+            with times[name].measuring():
+                results = work()
+            for got, expected in zip(results, wanted, strict=True):
+                torch.testing.assert_close(got.cpu(), expected, rtol=1e-3, atol=1e-4)
+    return times
+
+
+def peak_megabytes(step: Step, workload: Workload) -> Ratio:
+    """Apart from the timing, which trimming the heap would slow."""
+    peaks = [peak_bytes(ready(step, workload, seed)) for seed in range(MEMORY_STEPS)]
+    return Ratio.median(peak / 2**20 for peak in peaks)
 
 
 def under_experimental(name: str) -> str:
@@ -91,53 +77,57 @@ def under_experimental(name: str) -> str:
     return run.stdout.strip() or "crashes"
 
 
-def run() -> dict[str, float]:
-    rows, ratios = [], {"stock": [], "track": [], "capture": [], "memory": []}
+def ways(workload: Workload) -> dict[str, Step]:
+    rewrites = {"rewrite, captured": MASKED[workload.name]}
+    if workload.name in CAPPED:
+        rewrites["capped rewrite, captured"] = CAPPED[workload.name]
+    captured = symshape.capture(training(workload.fn, workload), padding="bucket")
+    for seed in range(SETTLING):
+        ready(captured, workload, 1000 + seed)()
+    return {
+        "rewrite": training(MASKED[workload.name], workload),
+        "track": training(workload.fn, workload, symshape.track),
+        "capture": captured,
+        **{name: symshape.capture(training(fn, workload)) for name, fn in rewrites.items()},
+    }
+
+
+_PAIRS = (
+    ("stock", "track"),
+    ("track", "rewrite"),
+    ("capture", "rewrite"),
+    ("capture", "rewrite, captured"),
+    ("capture", "capped rewrite, captured"),
+)
+
+
+def run() -> dict[str, Ratio]:
+    rows, ratios, memory = [], {pair: [] for pair in _PAIRS}, []
     for workload in (w for w in WORKLOADS if w.name in MASKED):
-        contenders = {
-            "stock": Contender(training(workload.fn, workload), STOCK_STEPS),
-            "rewrite": Contender(training(MASKED[workload.name], workload)),
-            "track": Contender(training(workload.fn, workload, symshape.track)),
-        }
-        if workload.name != "anchor_loss":  # which reads the host
-            captured = symshape.capture(training(workload.fn, workload), padding="bucket")
-            contenders["capture"] = Contender(captured)
-        race(workload, contenders)
-        time = {name: statistics.median(c.times) for name, c in contenders.items()}
-        peak = {name: statistics.median(c.peaks) for name, c in contenders.items()}
-        for name, c in contenders.items():
-            rows.append(
-                (
-                    workload.name,
-                    name,
-                    f"{time[name] * 1e3:.1f}",
-                    f"{c.compiles} in {c.steps}",
-                    f"{peak[name] / 2**20:.1f}",
-                )
-            )
+        steps = ways(workload)
+        race(workload, steps, range(WARM_UP))
+        times = race(workload, steps, range(WARM_UP, WARM_UP + STEPS))
+        peaks = {name: peak_megabytes(step, workload) for name, step in steps.items()}
+        stock = {"stock": training(workload.fn, workload)}
+        race(workload, stock, range(1))
+        times = race(workload, stock, range(WARM_UP, WARM_UP + STOCK_STEPS)) | times
+        for name, time in times.items():
+            compiles = f"{time.compiles} in {len(time.samples)}"
+            rows.append((workload.name, name, time, compiles, peaks.get(name, "")))
         rows.append((workload.name, "XLA_EXPERIMENTAL", under_experimental(workload.name), "", ""))
-        ratios["stock"].append(time["stock"] / time["track"])
-        ratios["track"].append(time["track"] / time["rewrite"])
-        if "capture" in contenders:
-            ratios["capture"].append(time["capture"] / time["rewrite"])
-            ratios["memory"].append(max(peak["capture"], 2**20) / max(peak["rewrite"], 2**20))
+        for (ours, other), found in ratios.items():
+            found += [times[ours].median / times[other].median] if other in times else []
+        memory.append(max(peaks["capture"].value, 1) / max(peaks["rewrite"].value, 1))
     print_table(("workload", "how", "ms a step", "compiles in warm steps", "peak MB"), rows)
-    names = (
-        "stock / track",
-        "track / rewrite",
-        "capture / rewrite",
-        "capture / rewrite, peak memory",
-    )
-    return dict(zip(names, map(statistics.geometric_mean, ratios.values())))
+    means = {" / ".join(pair): Ratio.mean(found) for pair, found in ratios.items()}
+    return means | {"capture / rewrite, peak memory": Ratio.mean(memory)}
 
 
 if __name__ == "__main__":
     chosen = next(w for w in WORKLOADS if w.name == sys.argv[1])
-    native = Contender(training(chosen.fn, chosen), STOCK_STEPS)
     torch_xla.device()
     try:
-        race(chosen, {"native": native})
-        print(f"{statistics.median(native.times) * 1e3:.1f}")
+        print(race(chosen, {"": training(chosen.fn, chosen)}, range(1 + STOCK_STEPS))[""])
     except AssertionError:
         print("wrong")
     except RuntimeError:
