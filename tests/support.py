@@ -4,8 +4,13 @@ import contextlib
 import copy
 import sys
 from dataclasses import dataclass
+from unittest import mock
+
+import torch
 
 from symshape import testing
+from symshape.dispatch import modes, plans
+from symshape.dispatch.planner import Planner
 from symshape.runtime.source import Site
 
 
@@ -47,3 +52,41 @@ def line_above():
     """The ``file:line`` before the caller's, as reports spell it."""
     frame = sys._getframe(1)
     return str(Site(frame.f_code.co_filename, frame.f_lineno - 1))
+
+
+@contextlib.contextmanager
+def plans_at_once():
+    """Each op makes its plan on first sight, and so follows it on the second."""
+    with mock.patch.object(plans, "TRIES", range(1, 6)):
+        yield
+
+
+@contextlib.contextmanager
+def plans_followed():
+    """As ``plans_at_once``, but an op that can run twice gives its new plan's result already."""
+    planning = Planner.run
+
+    def run(planner, dispatch, info, args, kwargs):
+        inputs = list(planner._values)
+        result, plan = planning(planner, dispatch, info, args, kwargs)
+        is_random = torch.Tag.nondeterministic_seeded in info.op.tags
+        if plan and not (info.written or info.keeps_statistics or is_random):
+            followed = plan(*inputs)
+            result = result if followed is NotImplemented else followed
+        return result, plan
+
+    with plans_at_once(), mock.patch.object(Planner, "run", run):
+        yield
+
+
+@contextlib.contextmanager
+def unplanned_ops():
+    """The names of the ops that reach their rules meanwhile."""
+    names, dispatch = [], modes.dispatch
+
+    def noting(info, args, kwargs):
+        names.append(info.name.partition("::")[2])
+        return dispatch(info, args, kwargs)
+
+    with mock.patch.object(modes, "dispatch", noting):
+        yield names

@@ -15,6 +15,7 @@ from torch import Tensor
 
 from symshape._compat import computations, core, launching, xla
 from symshape._compat.transforms import no_func_transforms
+from symshape._effects import effect
 
 CPU = torch.device("cpu")
 
@@ -63,6 +64,7 @@ _LACKING_ON_XLA = frozenset(
         *("div", "floor_divide"),  # take integers through float32
         "complex abs",  # keeps the complex dtype
         "complex128 reads",  # drop the imaginary part of what the device has computed
+        "masked_fill",  # takes a number in as a float64
         "fill",  # reads a value that is a tensor
         "index_select",  # aborts the process if the indices come from topk
         "count_nonzero",  # keeps the input's dtype, and mistakes the dimensions
@@ -153,6 +155,7 @@ def _uploaded_indices(length: int, device: torch.device) -> Tensor:
         return torch.arange(length, device=CPU).to(device)
 
 
+@effect
 def indices(length: int, device: torch.device) -> Tensor:
     """``arange(length)``, not to be written to or handed out.
 

@@ -53,6 +53,8 @@ as_when_called = private("torch._C", "_RestorePythonTLSSnapshot")  # autograd in
 push_dispatch_mode = private("torch._C", "_push_on_torch_dispatch_stack")
 pop_dispatch_mode = functools.partial(private("torch._C", "_pop_torch_dispatch_stack"), None)
 dispatch_modes = private("torch.utils._python_dispatch", "_get_current_dispatch_mode_stack")
+_dispatch_mode_count = private("torch._C", "_len_torch_dispatch_stack")
+_dispatch_mode_at = private("torch._C", "_get_dispatch_stack_at")
 push_function_mode = private("torch._C", "_push_on_torch_function_stack")
 pop_function_mode = private("torch._C", "_pop_torch_function_stack")
 excluding_functionalize = functools.partial(
@@ -101,6 +103,21 @@ def only_function_modes() -> Iterator[None]:
     """Inside ``no_functions``, turn function modes back on."""
     with all_functions(), no_subclass_functions():
         yield
+
+
+def innermost_dispatch_mode() -> object:
+    count = _dispatch_mode_count()
+    return _dispatch_mode_at(count - 1) if count else None
+
+
+class without_dispatch_mode:
+    """Take the innermost one off the stack meanwhile."""
+
+    def __enter__(self) -> None:
+        self.mode = pop_dispatch_mode()
+
+    def __exit__(self, *exception: object) -> None:
+        push_dispatch_mode(self.mode)
 
 
 def from_functional(tensor: torch.Tensor) -> torch.Tensor:
@@ -198,6 +215,11 @@ def body_of(function: Func) -> Func | None:
 
 def overload_behind(op: object) -> object:
     return getattr(op, "_opoverload", op) if isinstance(op, torch.library.CustomOpDef) else op
+
+
+def without_python(func: Func) -> Func:
+    """What an overload's ``__call__`` passes its arguments on to, or any other function itself."""
+    return func._op if type(func) is OpOverload else func
 
 
 def is_dispatched(op: OpOverload) -> bool:

@@ -113,13 +113,7 @@ class Call:
         return tensors_in([self.argument(*place) for place in self.info.written])
 
     def is_differentiated(self) -> bool:
-        return torch.is_grad_enabled() and core.any_requires_grad(self.tensors)
-
-    def needs_gradient(self) -> bool:
-        """Whether autograd records it, or the ``autograd.Function`` that it is part of."""
-        if torch.is_grad_enabled():
-            return core.any_requires_grad(self.tensors)
-        return core.in_custom_forward()
+        return torch.is_grad_enabled() and any(x.requires_grad for x in self.tensors)
 
 
 def _adopted(value: Argument) -> Argument:

@@ -6,6 +6,8 @@ copy only as an operand: reading it may be all that ends each step of a loop.
 
 from __future__ import annotations
 
+import functools
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import torch
@@ -13,13 +15,14 @@ from torch import Tensor
 
 from symshape._compat import backend
 from symshape._compat.backend import unobserved
-from symshape._compat.core import Argument, Result
+from symshape._compat.core import Argument, OpOverload, Result
 from symshape._compat.trees import leaves, map_values, tensors_in
+from symshape._effects import effect
 from symshape.dispatch.call import Call
 from symshape.runtime.context import here
-from symshape.runtime.numbers import SYMBOLIC
 from symshape.runtime.sizes import to_term
 from symshape.symbolic import terms
+from symshape.symbolic.terms import Term
 from symshape.tensors import known
 from symshape.tensors.tensor import layout_of
 
@@ -62,15 +65,22 @@ def follow(call: Call, result: Result) -> None:
         n in info.name for n in _UNREPEATABLE
     ):
         return
-    mirrors = [known.recall(tensor, _Mirror) for tensor in call.tensors]
-    numbers = map(to_term, leaves((call.args, call.kwargs), SYMBOLIC))
-    variables = map(here().scope.variables.get, terms.symbols_of(numbers))
+    args, kwargs = call.mapped(to_term)
+    _repeat_on_host(info.op, results, *args, **kwargs)
+
+
+@effect
+def _repeat_on_host(
+    op: OpOverload, results: list[Tensor], /, *args: Argument, **kwargs: Argument
+) -> None:
+    mirrors = [known.recall(tensor, _Mirror) for tensor in tensors_in((args, kwargs))]
+    variables = map(here().scope.variables.get, terms.symbols_of(leaves((args, kwargs), Term)))
     if None in mirrors or not all(variable and variable.from_host for variable in variables):
         return
-    args, kwargs = map_values(_for_the_host, call.with_tensors([m.data for m in mirrors]))
+    args, kwargs = map_values(functools.partial(_for_the_host, iter(mirrors)), (args, kwargs))
     try:
         with unobserved():
-            copies = tensors_in(info.op(*args, **kwargs))
+            copies = tensors_in(op(*args, **kwargs))
     except (RuntimeError, IndexError):  # such as an index out of range, which the device clamps
         return
     for tensor, data in zip(results, copies):
@@ -81,7 +91,9 @@ def _is_small(tensor: Tensor) -> bool:
     return _suits(tensor) and here().scope.bounds(layout_of(tensor).numel)[1] <= _MOST_ENTRIES
 
 
-def _for_the_host(value: Argument) -> Argument:
+def _for_the_host(mirrors: Iterator[_Mirror], value: Argument) -> Argument:
+    if isinstance(value, Tensor):
+        return next(mirrors).data
     if isinstance(value, torch.device):
         return backend.CPU
-    return here().scope.on_host(to_term(value)) if isinstance(value, SYMBOLIC) else value
+    return here().scope.on_host(value) if type(value) is Term else value

@@ -13,9 +13,8 @@ from symshape._compat import core, xla
 from symshape._compat.core import Args, Argument, Func, Kwargs, OpOverload, Result, Types
 from symshape._compat.names import Unavailable, aten
 from symshape._compat.transforms import is_transformed, is_wrapper, never_compiled
-from symshape.dispatch import native, spellings, transformed
+from symshape.dispatch import native, plans, spellings, transformed
 from symshape.dispatch.mutation import Rebind
-from symshape.dispatch.overloads import info_of
 from symshape.dispatch.plain_numbers import read_numbers
 from symshape.dispatch.queries import QUERIES, plain_sizes
 from symshape.dispatch.registry import FUNCTIONS
@@ -63,7 +62,7 @@ class DispatchMode(core.TorchDispatchMode):
         local.context = context
         try:
             with core.no_functions(), core.excluding_functionalize(context.is_recorded):
-                return dispatch(info_of(op), args, kwargs or {})
+                return plans.run(dispatch, context, op, args, kwargs or {})
         finally:
             local.context = outer
             context.fresh.clear()

@@ -11,13 +11,14 @@ from collections.abc import Callable
 
 from symshape._compat import hooks, launching, narrow_longs, xla
 from symshape._compat.core import Result
+from symshape._effects import no_plan
 from symshape.dispatch.call import Call
 from symshape.runtime import remedies
 from symshape.runtime.context import here
 from symshape.runtime.syncs import sync
 
 
-class _Seen:
+class _Seen(threading.local):
     """The counts when an op last began or ended, so that one inside another is reported once."""
 
     runs: int | None = None
@@ -25,6 +26,9 @@ class _Seen:
 
     def note(self, runs: int) -> None:
         self.runs, self.scalars = runs, xla.scalar_reads()
+
+
+_seen = _Seen()
 
 
 def _reporting(run: Callable[[Call], Result], call: Call) -> Result:
@@ -35,12 +39,13 @@ def _reporting(run: Callable[[Call], Result], call: Call) -> Result:
         return run(call)
     if call.info.written and call.info.name != "aten::copy_" and _writes_to_the_host(call):
         sync(".cpu()")
-    seen = context.state[_Seen]
+    seen = _seen
     if (before := xla.host_runs()) != seen.runs:
         seen.note(before)
     scalars = seen.scalars
     result = run(call)
     if (after := xla.host_runs()) != seen.runs:
+        no_plan()
         seen.note(after)
         if _is_ours(call, only_scalars=after - before == seen.scalars - scalars):
             sync(f"{call.info.name}{remedies.ON_THE_HOST}")

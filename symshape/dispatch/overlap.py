@@ -8,6 +8,7 @@ from torch import Tensor
 from symshape._compat import backend, core
 from symshape._compat.backend import unobserved
 from symshape._compat.core import Result
+from symshape._effects import question
 from symshape.dispatch.call import Call
 from symshape.layouts import access
 from symshape.layouts.layout import Layout, cannot_overlap, extent, is_empty
@@ -84,19 +85,23 @@ def _same_place(a: Layout, b: Layout) -> Condition:
 
 def refuse(call: Call) -> Result:
     """Raise, now or at the next check, if a write's result would depend on its order."""
-    # The backward of a fill writes zeros through the same view.
-    is_fill_backward = type(core.current_autograd_node()).__name__ == "CopySlices"
     for target in call.targets():
         sources = [tensor for tensor in call.tensors if tensor is not target]
-        _check_write(target, sources, call.info.name in _UNIFORM or is_fill_backward)
+        _check_write(target, sources, call.info.name in _UNIFORM)
     return NotImplemented
 
 
-def _check_write(tensor: Tensor, sources: list[Tensor], repeats_allowed: bool) -> None:
+@question
+def _is_fill_backward() -> bool:
+    """That writes zeros through the same view."""
+    return type(core.current_autograd_node()).__name__ == "CopySlices"
+
+
+def _check_write(tensor: Tensor, sources: list[Tensor], is_uniform: bool) -> None:
     target = layout_of(tensor)
     if 0 in target.sizes:
         return
-    if not repeats_allowed and not cannot_overlap(target, facts(target.symbols)):
+    if not (is_uniform or cannot_overlap(target, facts(target.symbols)) or _is_fill_backward()):
         _refuse(tensor, target, None, _ITSELF)
     for other in sources:
         if memory_key(other) is not memory_key(tensor) or other.dtype != tensor.dtype:

@@ -16,6 +16,7 @@ from symshape._compat import core
 from symshape._compat.core import Args, Argument, Func, OpOverload, Result
 from symshape._compat.hooks import hook
 from symshape._compat.names import functions
+from symshape.dispatch import plans
 from symshape.dispatch.call import Call
 from symshape.dispatch.overloads import OpInfo, info_of, overloads
 from symshape.dispatch.result_sizes import depends_on_data
@@ -65,6 +66,7 @@ def _adder(entries: Sequence[Entry], kind: str, always: Test | None = None) -> C
             entry.handlers.setdefault(kind, []).insert(0, handler)
             entry.always += [always] if always else []
             entry.routes = None
+        plans.forget()
         return handler
 
     return register

@@ -7,17 +7,18 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from symshape._compat import core
 from symshape._compat.backend import backend_of
 from symshape._compat.core import Result
-from symshape._compat.trees import map_values
+from symshape._compat.trees import map_values, tensors_in
+from symshape._effects import effect
 from symshape.dispatch import probe
 from symshape.dispatch.call import Call
 from symshape.layouts.layout import Layout, Sizes, dense
 from symshape.runtime.context import current_site, here, refusal
-from symshape.runtime.effects import effect
 from symshape.runtime.records import Event
 from symshape.tensors.padded.value import Padded
-from symshape.tensors.tensor import Tracked, layout_of, wrap_buffer
+from symshape.tensors.tensor import Tracked, layout_of, track_grad, wrap_buffer
 
 _MOST_EVENTS = 4096
 
@@ -32,35 +33,33 @@ class Ordered(Padded):
         self.order = tuple(order)
 
 
-def record(call: Call, layout: Layout, dtype: torch.dtype, buffer: Tensor | None) -> None:
+def record(name: str, inputs: Sequence[Tensor], result: Tracked, buffer: Tensor | None) -> None:
     """Remember where a symbolic layout first appeared."""
-    inputs = tuple(layout_of(tensor) for tensor in call.tensors if type(tensor) is Tracked)
-    shape = None if buffer is None else tuple(buffer.shape)
-    _record(call.info.name.rpartition("::")[2], inputs, layout, dtype, shape)
+    context, layout = here(), result._layout
+    events = context.scope.step.events
+    if layout not in events and len(events) < _MOST_EVENTS:
+        events[layout] = Event(
+            name.rpartition("::")[2],
+            current_site(),
+            tuple(layout_of(tensor) for tensor in inputs if type(tensor) is Tracked),
+            result.dtype,
+            None if buffer is None else tuple(buffer.shape),
+            {symbol: context.scope.variables[symbol].known for symbol in layout.symbols},
+        )
+        context.recorder.step(context.scope.step)
 
 
 @effect
-def _record(
-    name: str,
-    inputs: tuple[Layout, ...],
-    layout: Layout,
-    dtype: torch.dtype,
-    shape: tuple[int, ...] | None,
-) -> None:
-    context = here()
-    events = context.scope.step.events
-    if len(events) < _MOST_EVENTS:
-        values = {symbol: context.scope.variables[symbol].known for symbol in layout.symbols}
-        events[layout] = Event(name, current_site(), inputs, dtype, shape, values)
-        context.recorder.step(context.scope.step)
+def _dynamic(name: str, inputs: Sequence[Tensor], data: Tensor, layout: Layout) -> Tracked:
+    result = wrap_buffer(data, layout)
+    record(name, inputs, result, data)
+    return result
 
 
 def allocate(call: Call, data: Tensor, layout: Layout) -> Tensor:
     """A tensor with the dense ``layout`` that owns ``data``: a plain one, where possible."""
     if layout.symbols:
-        if layout not in here().scope.step.events:
-            record(call, layout, data.dtype, data)
-        return wrap_buffer(data, layout)
+        return _dynamic(call.info.name, call.tensors, data, layout)
     if backend_of(data.device).has_strides:
         whole = data.untyped_storage().nbytes() == data.numel() * data.element_size()
         if whole and data.stride() == layout.strides:
@@ -98,6 +97,26 @@ def finish(call: Call, returned: Result, inputs: Sequence[Tensor] = ()) -> Resul
         return allocate(call, data, dense(value.sizes, order))
 
     return one(returned) if type(returned) is Padded else map_values(one, returned)
+
+
+def track_gradients(call: Call, result: Result) -> None:
+    """Mark the results whose gradients will pass through a dynamic op."""
+    if call.tracks_grad and (results := list(filter(_is_unmarked, tensors_in(result)))):
+        _mark(results, call.tensors)
+
+
+def _is_unmarked(result: Tensor) -> bool:
+    if type(result) is Tracked and result._storage.scope is not None:
+        return False
+    return result.dtype.is_floating_point or result.dtype.is_complex
+
+
+@effect
+def _mark(results: list[Tensor], inputs: list[Tensor]) -> None:
+    """If autograd records the op, or the ``autograd.Function`` that it is part of."""
+    if core.any_requires_grad(inputs) if torch.is_grad_enabled() else core.in_custom_forward():
+        for result in results:
+            track_grad(result)
 
 
 def _inferred_sizes(call: Call) -> Sequence[Sizes]:

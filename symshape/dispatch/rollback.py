@@ -15,6 +15,7 @@ from torch import Tensor
 from symshape._compat import core
 from symshape._compat.backend import backend_of
 from symshape._compat.core import Result
+from symshape._effects import effect, question
 from symshape.dispatch.call import Call
 from symshape.dispatch.overloads import written_by
 from symshape.runtime.checks import Pending, undo_on_failure
@@ -24,6 +25,7 @@ from symshape.tensors.padded.value import fit
 from symshape.tensors.tensor import Tracked, layout_of, store, tracked, unwrap
 
 
+@question
 def is_needed() -> bool:
     """A replay commits nothing before it has read its flag."""
     context = here()
@@ -64,6 +66,7 @@ def _restore(target: Tensor, old: Tensor) -> None:
     known.forget(target)
 
 
+@effect
 def note_gradient() -> None:
     """If autograd is about to set a leaf's ``.grad``, see that a failure sets it back."""
     leaf = getattr(core.current_autograd_node(), "variable", None)

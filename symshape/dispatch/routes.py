@@ -26,6 +26,7 @@ from symshape.dispatch import (
 from symshape.dispatch.call import Call
 from symshape.dispatch.overloads import OpInfo
 from symshape.dispatch.registry import ENTRIES, Route, Test, unconditionally
+from symshape.dispatch.results import track_gradients
 from symshape.runtime.checks import read_checks
 from symshape.runtime.context import here
 from symshape.runtime.numbers import SYMBOLIC
@@ -33,7 +34,7 @@ from symshape.runtime.sizes import to_term
 from symshape.runtime.syncs import note_accelerator, read
 from symshape.symbolic import terms
 from symshape.tensors import known, may_alias
-from symshape.tensors.tensor import fills_its_memory, track_grad
+from symshape.tensors.tensor import fills_its_memory
 
 
 class _Way(NamedTuple):
@@ -177,16 +178,14 @@ def dispatch(info: OpInfo, args: Args, kwargs: Kwargs) -> Result:
             mirrors.follow(call, result)
     if values is not None:
         _describe(call, result, values)
-    if call.tracks_grad and call.needs_gradient() and info.name != "aten::detach":
-        for tensor in tensors_in(result):
-            if tensor.is_floating_point() or tensor.is_complex():
-                track_grad(tensor)
+    if info.name != "aten::detach":
+        track_gradients(call, result)
     return result
 
 
 def _write(call: Call) -> Result:
     targets = call.targets()
-    if any(target.requires_grad and target.is_leaf for target in targets):
+    if rollback.is_needed() and any(target.requires_grad and target.is_leaf for target in targets):
         read_checks()  # a hand-written optimizer
     try:
         result = rollback.guarded(call, _route) if rollback.is_needed() else _route(call)

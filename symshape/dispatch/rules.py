@@ -6,10 +6,11 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
-from symshape._compat import core
+from symshape._compat import core, xla
 from symshape._compat.core import Func, Result
 from symshape._compat.trees import leaves, map_values, tensors_in
-from symshape.dispatch import mutation, probe, result_sizes
+from symshape._effects import no_plan
+from symshape.dispatch import fallback, mutation, probe, result_sizes
 from symshape.dispatch.call import Call
 from symshape.dispatch.results import finish
 from symshape.errors import SymShapeError
@@ -34,6 +35,7 @@ def run(rule: Func, call: Call) -> Result:
 
 def run_users(rule: Func, call: Call) -> Result:
     """A rule of an op that writes gets copies to write to, or returns the new values."""
+    no_plan()
     targets = call.targets()
     copies = {id(t): x.like(x.data.clone()) for t in targets for x in [unwrap(t)]}
     inputs = [copies.get(id(tensor)) or unwrap(tensor) for tensor in call.tensors]
@@ -73,7 +75,13 @@ def run_decomposition(decomposition: Func, call: Call) -> Result:
 
 def run_watched(call: Call) -> Result:
     """Another library's op, whose sizes may turn out to depend on data."""
-    result = run_static(call)
+    try:
+        result = run_static(call)
+    except RuntimeError as error:
+        if not xla.is_about_native_sizes(error):
+            raise
+        result_sizes.declare(call)
+        return fallback.run(call)
     result_sizes.note_static(call, tensors_in(result))
     return result
 

@@ -7,9 +7,10 @@ import functools
 import torch
 
 from symshape._compat.core import Argument, Result
-from symshape._compat.trees import map_values, tensors_in
+from symshape._compat.trees import map_values
 from symshape.dispatch import fallback
 from symshape.dispatch.call import Call
+from symshape.dispatch.results import track_gradients
 from symshape.layouts.layout import mapped
 from symshape.runtime.capacity import capacities_of
 from symshape.runtime.numbers import SYMBOLIC
@@ -17,7 +18,7 @@ from symshape.runtime.sizes import to_term
 from symshape.runtime.syncs import read
 from symshape.tensors import known
 from symshape.tensors.padded.value import fit
-from symshape.tensors.tensor import Tracked, layout_of, store, track_grad
+from symshape.tensors.tensor import Tracked, layout_of, store
 
 
 def run(call: Call) -> Result:
@@ -44,10 +45,7 @@ def run(call: Call) -> Result:
             store(target, fit(copies[id(target)], capacities_of(layout_of(target).sizes)))
         if target.layout is torch.strided:
             known.forget(target)
-    if call.tracks_grad and call.needs_gradient():
-        for made in tensors_in(result):
-            if made.is_floating_point() or made.is_complex():
-                track_grad(made)
+    track_gradients(call, result)
     given = {id(copies[key]): tensor for key, tensor in originals.items()}
     return map_values(lambda value: given.get(id(value), value), result)
 

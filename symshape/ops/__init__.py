@@ -57,6 +57,7 @@ from symshape.ops import (  # noqa: F401
     sorting,
     special,
     splitting,
+    static,
     statistics,
     subscripts,
     transforms,

@@ -77,9 +77,8 @@ def softmax(op: OpOverload, x: Padded, dim: int, *args: Argument) -> Padded:
     data = x.filled(-math.inf, wrap_dim(dim, x.ndim))
     if op is not aten._safe_softmax.default:
         return x.like(op(data, dim, *args))
-    return x.like(
-        data.softmax(dim, *args or [None]).masked_fill((data == -math.inf).all(dim, True), 0)
-    )
+    is_masked = (data == data.new_full((), -math.inf)).all(dim, True)
+    return x.like(data.softmax(dim, *args or [None]).masked_fill(is_masked, 0))
 
 
 @rule(aten._softmax_backward_data.default, aten._log_softmax_backward_data.default)

@@ -11,8 +11,10 @@ from torch import Tensor
 
 from symshape._compat.core import Argument
 from symshape._compat.names import aten
+from symshape.ops._kit import stacked
 from symshape.ops._kit.composite import composite, dynamic_or_lacking, precondition
 from symshape.runtime.sizes import holds
+from symshape.tensors.tensor import layout_of
 
 
 @composite(
@@ -32,7 +34,8 @@ def attention(
         return NotImplemented
     if enable_gqa:
         key, value = (x.repeat_interleave(query.shape[-3] // x.shape[-3], -3) for x in (key, value))
-    scores = query @ key.mT
+    is_stacked = _share_a_batch(query, key, value) and stacked.suits(query, key, value)
+    scores = stacked.product(query, key, stacked.A_BT) if is_stacked else query @ key.mT
     dtype = scores.dtype
     scores = scores.to(torch.promote_types(dtype, torch.float32))
     scores = scores * (query.shape[-1] ** -0.5 if scale is None else scale)
@@ -40,16 +43,23 @@ def attention(
         attn_mask = scores.new_ones(scores.shape[-2:], dtype=torch.bool).tril()
     if attn_mask is not None:
         scores = (
-            scores.masked_fill(~attn_mask, -math.inf)
+            torch.where(attn_mask, scores, scores.new_full((), -math.inf))
             if attn_mask.dtype == torch.bool
             else scores + attn_mask
         )
     weights = F.dropout(aten._safe_softmax(scores, -1).to(dtype), dropout_p)
-    result = (weights @ value).to(query.dtype)
+    if is_stacked and _share_a_batch(weights, value):
+        result = stacked.product(weights, value, stacked.A_B)
+    else:
+        result = (weights @ value).to(query.dtype)
     fused = not dropout_p and not (attn_mask is not None and attn_mask.requires_grad)
     if fused and _can_fuse(query, key, value) and not query.is_contiguous():
         return torch.empty_like(query, dtype=result.dtype).copy_(result)
     return result
+
+
+def _share_a_batch(*tensors: Tensor) -> bool:
+    return len({(layout_of(x).sizes[:-2], x.dtype) for x in tensors}) == 1
 
 
 def _can_fuse(query: Tensor, *others: Tensor) -> bool:

@@ -9,10 +9,11 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
+from symshape._compat import core
 from symshape._compat.backend import backend_of
 from symshape._compat.core import Argument, Func, OpOverload, Result
 from symshape._compat.names import aten
-from symshape.dispatch.modes import watched
+from symshape.dispatch.modes import DispatchMode, watched
 from symshape.dispatch.registry import function, intercept
 from symshape.ops._kit.numbers import as_symints
 from symshape.ops._kit.true_size import plain_copy, read_to_host
@@ -96,6 +97,9 @@ _CONVERSIONS = {
 def _converted(func: Func, x: Tensor) -> Result:
     if x.is_meta:
         return NotImplemented
+    if is_bookkeeping(x) and type(core.innermost_dispatch_mode()) is DispatchMode:
+        with core.without_dispatch_mode():
+            return func(x)
     data = x if is_bookkeeping(x) else read_to_host(x, _CONVERSIONS[func])
     with untracked():
         return func(data)

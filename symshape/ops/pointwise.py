@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable
 
 import torch
@@ -12,11 +13,13 @@ from symshape._compat.core import Argument, Func, OpOverload, Result
 from symshape._compat.names import aten
 from symshape._compat.transforms import in_func_transform
 from symshape.dispatch.registry import annotation, function, pointwise
+from symshape.layouts.layout import Sizes
 from symshape.ops._kit.broadcasting import common_sizes, stretch
 from symshape.ops._kit.composite import composite, is_dynamic_with_gradient
 from symshape.ops._kit.ranges import hull, is_whole, range_of_value
 from symshape.runtime.numbers import SYMBOLIC
 from symshape.symbolic.intervals import Interval, combine
+from symshape.symbolic.terms import memoised
 from symshape.tensors.known import Values
 from symshape.tensors.selection import count_of
 from symshape.tensors.tensor import Tracked, is_dynamic, layout_of
@@ -49,6 +52,13 @@ _SPELLINGS = {
 }
 
 
+@memoised
+def _broadcast_plainly(*all_sizes: Sizes) -> bool:
+    """Whether in each dimension all sizes but those of 1 are spelt alike."""
+    columns = itertools.zip_longest(*map(reversed, all_sizes), fillvalue=1)
+    return all(len({*column} - {1}) <= 1 for column in columns)
+
+
 @function(*_SPELLINGS)
 def elementwise(func: Func, *args: Argument, **kwargs: Argument) -> Result:
     if not (Tracked in map(type, args) or in_func_transform()) or not core.any_requires_grad(*args):
@@ -56,8 +66,9 @@ def elementwise(func: Func, *args: Argument, **kwargs: Argument) -> Result:
     tensors = [arg for arg in args if isinstance(arg, Tensor)]
     if len(tensors) < 2 or not any(map(is_dynamic, tensors)):
         return NotImplemented
-    if len({layout_of(tensor).sizes for tensor in tensors}) == 1:
-        return NotImplemented
+    with core.no_functions():
+        if _broadcast_plainly(*(layout_of(tensor).sizes for tensor in tensors)):
+            return NotImplemented
     sizes = args[0].shape if _SPELLINGS[func] else common_sizes(*(t.shape for t in tensors))
     return func(
         *(stretch(arg, sizes) if isinstance(arg, Tensor) else arg for arg in args), **kwargs

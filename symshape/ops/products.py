@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from symshape._compat import core
-from symshape._compat.backend import lacks
+from symshape._compat.backend import backend_of, lacks
 from symshape._compat.core import Argument, Func, OpOverload, Result
 from symshape._compat.names import aten
 from symshape.dispatch.call import Call
@@ -21,12 +21,13 @@ from symshape.dispatch.registry import (
     rule,
     where_lacking,
 )
+from symshape.ops._kit import stacked
 from symshape.ops._kit.broadcasting import broadcast_to, common_sizes, stretch
-from symshape.ops._kit.composite import composite, is_dynamic_with_gradient
+from symshape.ops._kit.composite import composite, is_dynamic_with_gradient, needs_gradient
 from symshape.runtime.capacity import reserve
 from symshape.tensors.padded.broadcast import agree, expanded
 from symshape.tensors.padded.value import Padded
-from symshape.tensors.tensor import Tracked, layout_of
+from symshape.tensors.tensor import Tracked, is_dynamic, layout_of
 
 # The ranks of the two factors.
 _RANKS = {
@@ -64,7 +65,7 @@ def contract(op: OpOverload, *operands: Padded, **scales: Argument) -> Padded:
         x.data if x.sizes == sizes[-1:] and not x.dynamic() else expanded(x, sizes).data
         for x in addend
     ]
-    factors = a.filled(0, -1), b.filled(0, across)
+    factors = a.zeroed(-1), b.zeroed(across)
     if addend and (scales or op is aten.addmv.default) and lacks(a.device, "addmv"):
         return Padded(_scaled_sum(plain[0], torch.matmul(*factors), **scales), sizes)
     if op is aten.vdot.default and not a.dtype.is_complex:
@@ -105,13 +106,37 @@ def mm(input: Tensor, mat2: Tensor) -> Tensor:
     return aten._unsafe_view(result, result.shape[1:])
 
 
-@composite("torch.matmul", Tensor.matmul, Tensor.__matmul__, "linalg.matmul")
+def _has_costly_views(x: Tensor) -> bool:
+    return is_dynamic(x) or not backend_of(x.device).has_strides
+
+
+def _as_saved(x: Tensor, other: Tensor) -> Tensor:
+    """Eager keeps a copy of a factor that it cannot flatten, and so lets it be written to."""
+    is_copied = x.dim() > 2 and needs_gradient(other) and not layout_of(x).is_row_major
+    return x.clone(memory_format=torch.contiguous_format) if is_copied else x
+
+
+def _is_plain_matrix(x: Tensor) -> bool:
+    """Otherwise eager would give its gradient another stride order."""
+    return x.dim() == 2 and layout_of(x).is_standard
+
+
+@composite(
+    "torch.matmul", Tensor.matmul, Tensor.__matmul__, "linalg.matmul", when=_has_costly_views
+)
 def matmul(input: Tensor, other: Tensor) -> Tensor:
     a, b = input, other
     if not (isinstance(b, Tensor) and a.dim() and b.dim()):
         return NotImplemented
     if a.dim() == 1 and b.dim() == 1:
         return a.dot(b)
+    if a.dim() > 2 and (b.dim() > 2 or _is_plain_matrix(b)) and stacked.suits(a, b):
+        if b.dim() > 2 and layout_of(a).sizes[:-2] != layout_of(b).sizes[:-2]:
+            batch = common_sizes(a.shape[:-2], b.shape[:-2])
+            a, b = (broadcast_to(x, [*batch, *x.shape[-2:]]) for x in (a, b))
+        return stacked.product(_as_saved(a, b), _as_saved(b, a), stacked.A_B)
+    if not (is_dynamic(a) or is_dynamic(b)):
+        return NotImplemented
     if b.dim() <= 2:
         result = _rows(a).mm(b) if b.dim() == 2 else _rows(a).mv(b)
         return result if a.dim() == 2 else aten._unsafe_view(result, [*a.shape[:-1], *b.shape[1:]])
@@ -139,12 +164,24 @@ def two_matrices(func: Func, *factors: Argument, **options: Argument) -> Result:
     return NotImplemented if is_column else a.mm(b)
 
 
-@composite("F.linear")
+def _is_one_product(x: Tensor, weight: Tensor, *bias: Tensor) -> bool:
+    return (
+        stacked.suits(x, weight, *bias)
+        and (x.dim() > 2 or _is_plain_matrix(x))
+        and _is_plain_matrix(weight)
+        and all(layout_of(b).sizes == layout_of(weight).sizes[:1] for b in bias)
+    )
+
+
+@composite("F.linear", when=_has_costly_views)
 def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    if not input.dim() or weight.dim() > 2:
-        return NotImplemented
+    with core.no_functions():  # which would only be asked about layouts
+        if _is_one_product(input, weight, *([] if bias is None else [bias])):
+            return stacked.product(_as_saved(input, weight), weight, stacked.A_BT, bias)
+        if not (input.dim() and weight.dim() <= 2 and any(map(is_dynamic, (input, weight, bias)))):
+            return NotImplemented
     if bias is None or bias.dim() > 1 or weight.dim() < 2 or _is_dynamic_column(input):
-        result = matmul(input, weight.t())
+        result = input @ weight.t()
         return result if bias is None else result + bias
     result = torch.addmm(bias, _rows(input), weight.t())
     return (

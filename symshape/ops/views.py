@@ -14,6 +14,7 @@ from symshape._compat.core import Args, Argument, Ctx, Func, Kwargs, OpOverload,
 from symshape._compat.names import aten
 from symshape._compat.transforms import is_transformed
 from symshape._compat.trees import leaves, map_values
+from symshape._effects import effect, question
 from symshape.dispatch.call import Call
 from symshape.dispatch.mutation import rebind
 from symshape.dispatch.overloads import info_of, overloads
@@ -126,20 +127,23 @@ def _alias(name: str, op: OpOverload, x: Tensor, *args: Argument, **kwargs: Argu
         _require_inside(storage, layouts, dtype)
         storage.tracks_grad = True  # its backward calls as_strided again
 
-    def one(layout: Layout) -> Tracked:
-        view = wrap(storage, interned(layout), dtype)
-        if (conj := x.is_conj() != (name == "_conj")) and dtype.is_complex:
-            core.set_conj(view, conj)
-        if x.is_neg() != (name == "_neg_view"):
-            core.set_neg(view, True)
-        if view._scope is not None and layout not in view._scope.step.events:
-            record(Call(info_of(op), (x,), {}), layout, dtype, None)
-        return view
+    one = functools.partial(_view_of, info_of(op).name, x, storage, dtype)
+    return one(layouts) if type(layouts) is Layout else map_values(one, layouts)
 
+
+@effect
+def _view_of(name: str, x: Tensor, storage: Storage, dtype: torch.dtype, layout: Layout) -> Tracked:
     if torch.is_inference_mode_enabled() and not x.is_inference():
         with torch.inference_mode(False):  # a view shares its base's version counter
-            return map_values(one, layouts)
-    return one(layouts) if type(layouts) is Layout else map_values(one, layouts)
+            return _view_of(name, x, storage, dtype, layout)
+    view = wrap(storage, interned(layout), dtype)
+    if dtype.is_complex and x.is_conj() != name.startswith("aten::_conj"):
+        core.set_conj(view, True)
+    if x.is_neg() != name.startswith("aten::_neg_view"):
+        core.set_neg(view, True)
+    if view._scope is not None:
+        record(name, (x,), view, None)
+    return view
 
 
 def _view(name: str, op: OpOverload, x: Tensor, *args: Argument, **kwargs: Argument) -> Result:
@@ -152,6 +156,7 @@ def _view(name: str, op: OpOverload, x: Tensor, *args: Argument, **kwargs: Argum
     return _alias(name, op, x, *args, **kwargs)
 
 
+@question
 def _is_stealing_gradient(x: Tensor) -> bool:
     """``AccumulateGrad`` detaches a gradient to keep it, and a plain leaf's should be plain."""
     leaf = getattr(core.current_autograd_node(), "variable", None)
@@ -182,13 +187,13 @@ def _copy(name: str, op: OpOverload, x: Tensor, *args: Argument, **kwargs: Argum
     return finish(call, copies)
 
 
-def _write(storage: Storage, view: Layout, source: Tensor, dtype: torch.dtype) -> None:
+def _fitted(source: Tensor, view: Layout) -> Tensor:
     value = unwrap(source)
     message = "expected src to have a size equal to the slice of self"
     require(value.ndim == len(view.sizes), message)
     for have, want in zip(value.sizes, view.sizes):
         agree(have, want, message=message)
-    storage.write(view, value.resized(view.sizes).data.to(dtype, copy=True))
+    return value.resized(view.sizes).data
 
 
 def _scatter(name: str, op: OpOverload, x: Tensor, source: Tensor, *args: Argument) -> Result:
@@ -204,7 +209,7 @@ def _scatter(name: str, op: OpOverload, x: Tensor, source: Tensor, *args: Argume
     view, _ = _derive(name, layout, x.dtype, args, {})
     if name == "as_strided":
         _require_inside(storage, view, x.dtype)
-    _write(storage, view, source, x.dtype)
+    storage.write(view, _fitted(source, view).to(x.dtype, copy=True))
     if layout == storage.home and name != "as_strided":
         return allocate(Call(info_of(op), (x,), {}), storage.read(layout, x.dtype), layout)
     storage.tracks_grad = True
@@ -219,10 +224,11 @@ def _backward(
         return NotImplemented
     layout = dense(to_terms(sizes))
     view, _ = _derive(name, layout, grad.dtype, args, {})
+    value = _fitted(grad, view)
     zeros = torch.zeros(reserve(layout.sizes, grad.dtype), dtype=grad.dtype, device=grad.device)
-    storage = Storage(zeros, layout)
-    _write(storage, view, grad, grad.dtype)
-    return allocate(Call(info_of(op), (grad,), {}), storage.read(layout, grad.dtype), layout)
+    data = value if view == layout else strided.write(layout, zeros, view, value)
+    is_borrowed = data.untyped_storage() is value.untyped_storage()
+    return allocate(Call(info_of(op), (grad,), {}), data.clone() if is_borrowed else data, layout)
 
 
 def _register(handler: Func, name: str, spelling: str) -> None:

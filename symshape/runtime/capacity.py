@@ -7,9 +7,9 @@ import math
 import torch
 
 from symshape._compat.backend import backend_of
+from symshape._effects import no_plan
 from symshape.layouts.layout import Sizes
 from symshape.runtime.context import here, refusal
-from symshape.runtime.effects import effect
 from symshape.runtime.records import Variable
 from symshape.runtime.sizes import fetch
 from symshape.runtime.syncs import peek, read
@@ -37,7 +37,6 @@ def _size_by_value(variable: Variable, exact: bool) -> None:
     variable.capacity = (value, value) if exact else (-bucket(-value) * (value < 0), bucket(value))
 
 
-@effect
 def prepare_for(where: torch.device, sizes: Sizes) -> None:
     """Pad sizes from now on as the device does that a tensor of them is about to move to."""
     context = here()
@@ -45,6 +44,7 @@ def prepare_for(where: torch.device, sizes: Sizes) -> None:
         for name in terms.symbols_of(sizes):
             variable = context.scope.variables[name]
             if variable.exact:
+                no_plan()
                 variable.exact, variable.capacity = False, None
                 context.scope.changed()
 
@@ -61,6 +61,7 @@ def capacity_of(size: Dim) -> int:
             for variable in scope.used_by(size):
                 if variable.capacity is None:
                     _size_by_value(variable, exact=False)
+            scope.situations.clear()
             found = min(scope.most(size), bucket(peek(size)))
         found = scope.capacities[size] = max(found, 0)
     return found

@@ -14,9 +14,9 @@ from torch import Tensor
 from symshape._compat import backend
 from symshape._compat.backend import backend_of
 from symshape._compat.core import Argument
+from symshape._effects import effect
 from symshape.errors import CheckError, check_error_like
 from symshape.runtime.context import current_site, here, untracked
-from symshape.runtime.effects import effect
 from symshape.runtime.sizes import fetch, to_term, was_read
 from symshape.runtime.source import Site
 from symshape.symbolic import terms
@@ -93,6 +93,11 @@ def require(
     if answer is False:
         read_checks()  # the proof may rest on one that failed
         raise error(message)
+    _require_undecided(fact, message, error)
+
+
+@effect
+def _require_undecided(fact: Term, message: str, error: type[Exception]) -> None:
     kind = check_error_like(error) if here().options.checks == "immediate" else CheckError
     # A fact about a value that was read would change capacities from step to step.
     _check_fact(fact, message, learn=not was_read(fact) or _relates_inputs(fact), kind=kind)
@@ -104,13 +109,13 @@ def _relates_inputs(fact: Term) -> bool:
     return len(used) > 1 and all(variable.is_auto for variable in used)
 
 
+@effect
 def require_all(passed: Tensor, message: str) -> None:
     """Raise ``CheckError`` unless all of ``passed`` is true, before anything reaches the host."""
     if backend_of(passed.device).has_values:
         _defer(passed.all(), Failure(current_site(), message))
 
 
-@effect
 def _check_fact(
     fact: Term,
     message: str,
@@ -140,7 +145,6 @@ def _check_fact(
         scope.learn(fact)
 
 
-@effect
 def _defer(passed: Tensor, failure: Failure) -> None:
     context = here()
     with untracked():
@@ -157,6 +161,7 @@ def _is_immediate() -> bool:
     )
 
 
+@effect
 def read_checks() -> None:
     """Raise the first deferred check that failed. A replay reads its own flag instead."""
     context = here()

@@ -7,28 +7,21 @@ import dataclasses
 import functools
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from typing import NamedTuple, Protocol
+from typing import Protocol
 
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from symshape._compat import core, narrow_longs, xla
-from symshape._compat.core import Args, Argument, Func, Kwargs, Result
+from symshape._compat.core import Args, Argument, Func, Result
 from symshape._compat.transforms import no_func_transforms
+from symshape._effects import no_plan
 from symshape.errors import SymShapeError
 from symshape.runtime.records import Variable
 from symshape.runtime.scope import Extensions, Handle, Scope
 from symshape.runtime.source import NOWHERE, Site, user_site
 from symshape.runtime.trace import Recorder
 from symshape.symbolic.terms import Term
-
-
-class Effect(NamedTuple):
-    """A call that changed a context. ``effects`` logs and replays them."""
-
-    function: Func
-    args: Args
-    kwargs: Kwargs
 
 
 class Recording(Protocol):
@@ -70,7 +63,6 @@ class Context:
         self.reads = 0  # of the device, each of which ends a graph
         self.user_mode: TorchFunctionMode | None = None  # one that sees the user's own calls alone
         self.state = Extensions()
-        self.log: list[Effect] | None = None
         self.fresh: list[Handle] = []  # of symbols that the running op has yet to put in a tensor
         self.backward_site = NOWHERE  # autograd's threads have no frame of the user's
 
@@ -89,7 +81,9 @@ def active() -> Context | None:
 
 def is_tracking() -> bool:
     """Whether an op called now would be tracked, as one from inside a rule is not."""
-    return any(map(_context_of, core.dispatch_modes()))
+    return bool(_context_of(core.innermost_dispatch_mode())) or any(
+        map(_context_of, core.dispatch_modes())
+    )
 
 
 # The context of the op that is running, or of the enclosing `using`. Each op asks a dozen times.
@@ -117,6 +111,7 @@ class using:
 @contextlib.contextmanager
 def untracked() -> Iterator[None]:
     """Run plain ops beneath tracking, where ``capture`` still records them."""
+    no_plan()
     modes, context = core.dispatch_modes(), active()
     first = next((at for at, mode in enumerate(modes) if _context_of(mode)), len(modes))
     recorded = context is not None and context.is_recorded
@@ -142,6 +137,7 @@ def _context_of(mode: object) -> Context | None:
 
 
 def current_site() -> Site:
+    no_plan()
     return user_site(here().backward_site)
 
 

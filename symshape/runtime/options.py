@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from dataclasses import dataclass
 
 import torch
@@ -34,6 +35,11 @@ class Options:
             raise TypeError(f"max_buffer_bytes must be a number, not {self.max_buffer_bytes!r}")
         if not self.max_buffer_bytes > 0:
             raise ValueError(f"max_buffer_bytes must be positive, not {self.max_buffer_bytes!r}")
+
+    @functools.cached_property
+    def key(self) -> str:
+        """Equal for equal options, and quick to hash."""
+        return repr(self)
 
     def padding_on(self, where: torch.device) -> str:
         if not backend_of(where).has_values:

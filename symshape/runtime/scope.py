@@ -12,12 +12,13 @@ import math
 import threading
 import weakref
 from collections.abc import Hashable, Iterable
-from typing import TYPE_CHECKING, Any, Protocol, TypeVar
+from typing import Any, Protocol, TypeVar
 
 import torch
 
 from symshape._compat import backend
 from symshape._compat.core import Args, Argument, Func, Kwargs, OpOverload, Result, Types
+from symshape._effects import no_plan
 from symshape.errors import CheckError
 from symshape.layouts.layout import Layout, Sizes, mapped
 from symshape.runtime import lowering
@@ -31,7 +32,7 @@ from symshape.symbolic.knowledge import Knowledge
 from symshape.symbolic.terms import Condition, Term, memoised, symbol
 
 Renaming = tuple[tuple[str, Term], ...]
-
+_MOST_SITUATIONS = 4096
 
 T = TypeVar("T")
 
@@ -39,9 +40,9 @@ T = TypeVar("T")
 class Extensions(dict[type, Any]):
     """State that other modules keep here, one object of each class, made on first use."""
 
-    if TYPE_CHECKING:
-
-        def __getitem__(self, kind: type[T]) -> T: ...
+    def __getitem__(self, kind: type[T]) -> T:
+        no_plan()
+        return dict.__getitem__(self, kind)
 
     def __missing__(self, kind: type[T]) -> T:
         return self.setdefault(kind, kind())
@@ -83,6 +84,11 @@ def _renamed(layout: Layout, renaming: Renaming) -> Layout:
     return mapped(layout, lambda entry: terms.substitute(entry, renaming))
 
 
+@memoised
+def _token(*meaning: Hashable) -> object:
+    return object()
+
+
 class Scope(Knowledge):
     def __init__(self, options: Options, reentry: Reentry) -> None:
         super().__init__()
@@ -95,15 +101,34 @@ class Scope(Knowledge):
         self.failure: CheckError | None = None
         self.capacities: dict[Term, int] = {}
         self.shapes: dict[Sizes, tuple[int, ...]] = {}
+        self.situations: dict[tuple[int, int], tuple[Hashable, ...]] = {}
         self._names: dict[Variable, str] = {}
         self._free: dict[tuple[Site, str, bool], list[int]] = {}
-        self._computed: dict[str, dict[Hashable, torch.Tensor]] = {}
+        self._computed: dict[str, dict[Hashable, Any]] = {}
         self._naming = threading.RLock()
 
     def changed(self) -> None:
+        no_plan()
         super().changed()
         self.capacities.clear()
         self.shapes.clear()
+        self.situations.clear()
+
+    def situation(self, first: Layout | Term, second: Layout | Term) -> Hashable:
+        """One object for these two with all that is known of their symbols, in any scope."""
+        key = id(first), id(second)  # a layout's own hash runs in Python
+        found = self.situations.get(key)
+        if found is None:
+            symbols = first.symbols | second.symbols
+            facts = self.near(symbols)
+            names = sorted(symbols.union(*(fact.symbols for fact in facts)))
+            plans = tuple((v.capacity, v.exact, v.is_auto) for v in map(self.variables.get, names))  # type: ignore[union-attr]
+            is_usual = self.is_whole(symbols) and not self.failure
+            token = _token(first, second, facts, plans) if is_usual else object()
+            if len(self.situations) >= _MOST_SITUATIONS:
+                self.situations.clear()
+            found = self.situations[key] = token, first, second
+        return found[0]
 
     def declare(self, variable: Variable) -> tuple[Term, Handle]:
         """Name ``variable`` here. The name lasts as long as the handle."""
@@ -166,14 +191,17 @@ class Scope(Knowledge):
         return "\n".join(self.variables[name].describe(name) for name in sorted(symbols)[:8])
 
     def used_by(self, value: Term) -> list[Variable]:
+        no_plan()
         return [self.variables[name] for name in value.symbols]
 
     def on_host(self, value: object) -> Any:
         """The value of a term whose variables are all known."""
+        if not self.is_exact(value):
+            no_plan()
         return evaluate(value, lambda name: self.variables[name].known)
 
     def is_exact(self, value: object) -> bool:
-        return type(value) is not Term or all(v.exact for v in self.used_by(value))
+        return type(value) is not Term or all(self.variables[n].exact for n in value.symbols)
 
     def most(self, size: Term) -> Any:
         """The most that ``size`` can be within its variables' capacities."""
@@ -183,11 +211,12 @@ class Scope(Knowledge):
         limits = (fact for name, most in planned if most for fact in between(symbol(name), most))
         return prover.upper_bound(size, self.near(size.symbols) | (set(limits) - {True}))
 
-    def computed(self, value: Term) -> dict[Hashable, torch.Tensor]:
+    def computed(self, value: Term | Layout) -> dict[Hashable, Any]:
         """A cache for tensors derived from ``value``.
 
         It belongs to the symbol that was named last, so reusing any name starts a new one.
         """
+        no_plan()
         if len(value.symbols) == 1:
             (newest,) = value.symbols
         else:

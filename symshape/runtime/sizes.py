@@ -11,9 +11,9 @@ from torch import Tensor
 from symshape._compat import backend
 from symshape._compat.backend import backend_of
 from symshape._compat.core import Argument
+from symshape._effects import effect, no_plan, question
 from symshape.layouts.layout import Sizes
 from symshape.runtime.context import here, untracked
-from symshape.runtime.effects import effect
 from symshape.runtime.host_ints import HostInt
 from symshape.runtime.records import Variable
 from symshape.runtime.scope import Handle, Scope
@@ -47,6 +47,7 @@ class Held(NamedTuple):
 
 
 def hold(value: Dim) -> Held:
+    no_plan()
     return Held(value, here().scope.handles(terms.symbols_of([value])))
 
 
@@ -84,6 +85,7 @@ def bounds_of(value: Scalar | Size) -> Interval:
     return here().scope.bounds(to_term(value))
 
 
+@question
 def was_read(value: Term) -> bool:
     return all(variable.read for variable in here().scope.used_by(value))
 
@@ -96,7 +98,9 @@ def is_on_host(value: Scalar) -> bool:
 
 def is_free_to_read(tensor: Tensor) -> bool:
     """Whether symshape itself may look at the tensor's values, as that costs nothing."""
-    return tensor.is_cpu and not here().is_recorded
+    if is_free := tensor.is_cpu and not here().is_recorded:
+        no_plan()
+    return is_free
 
 
 def fetch(variable: Variable) -> int:
@@ -115,4 +119,9 @@ def on_device(value: Scalar, where: torch.device) -> Argument:
     scope = here().scope
     if scope.is_exact(value) and not backend_of(where).compiles_per_shape:
         return scope.on_host(value)
-    return scope.on_device(value, where)
+    return _computed(value, where)
+
+
+@effect
+def _computed(value: Term, where: torch.device) -> Tensor:
+    return here().scope.on_device(value, where)

@@ -10,7 +10,6 @@ from torch import Tensor
 from symshape._compat import backend
 from symshape.runtime.capacity import choose_capacity
 from symshape.runtime.context import current_site, here, untracked
-from symshape.runtime.effects import effect
 from symshape.runtime.records import Variable
 from symshape.runtime.sizes import Scalar
 from symshape.symbolic import terms
@@ -26,7 +25,6 @@ _MOST_OPERANDS = 8
 _MOST_SUMMANDS = 64
 
 
-@effect
 def new_symbol(
     value: Tensor,
     op: str,
@@ -97,7 +95,6 @@ def _goes_on_from_a_stand_in(value: Term) -> bool:
     return bool(lines) and len(value.symbols) > 1 and current_site() in lines
 
 
-@effect
 def _stand_in(value: Term, bounds: Interval) -> Dim:
     context, scope = here(), here().scope
     used = scope.used_by(value)

@@ -108,10 +108,13 @@ class Node(ScopedTerm, core.SymNode):
     def maybe_as_int(self) -> int | None:
         return self.value if self.scope is None and self.pytype is int else None
 
-    def wrap_int(self, constant: Scalar) -> Node:
+    def wrap_float(self, constant: Scalar) -> Node:
         return Node(constant)
 
-    wrap_float = wrap_bool = wrap_int
+    def wrap_int(self, constant: Scalar) -> Node:
+        return _constant(constant)
+
+    wrap_bool = wrap_int
 
     def clone(self) -> Node:
         return self
@@ -182,6 +185,9 @@ class Node(ScopedTerm, core.SymNode):
 
     def str(self) -> Result:
         return repr(self)
+
+
+_constant = functools.lru_cache(maxsize=1024, typed=True)(Node)
 
 
 def _guess(value: Term, at_least: int | None) -> Result:
@@ -280,8 +286,14 @@ _METHODS: dict[str, tuple[Func, ...]] = {
 _DIVISIONS = {"mod", "floordiv", "int_floordiv", "truediv", "int_truediv", "float_truediv"}
 
 
+def _are_one_integer(a: Node, b: Node) -> bool:
+    return a.value is b.value and a.scope is b.scope and a.pytype is int
+
+
 def _method(name: str, meanings: tuple[Func, ...]) -> Callable[..., Node]:
     def method(*nodes: Node) -> Node:
+        if name in ("eq", "ne") and _are_one_integer(*nodes):  # as autograd asks of every gradient
+            return _constant(name == "eq")
         if name in _DIVISIONS and (nodes[1].scope or not nodes[1].value):
             nodes[1].ask(_require_divisor)
         if name in ("eq", "ne") and nodes[0].pytype is bool:

@@ -6,23 +6,23 @@ from torch import Tensor
 
 from symshape._compat import backend
 from symshape._compat.core import Argument
+from symshape._effects import no_plan
 from symshape.errors import SyncError
 from symshape.runtime import remedies
 from symshape.runtime.checks import Pending, read_checks
 from symshape.runtime.context import current_site, here, refusal
-from symshape.runtime.effects import effect
 from symshape.runtime.records import RecompileRecord, SyncRecord
 from symshape.runtime.sizes import Scalar, fetch, is_free_to_read, is_on_host
 from symshape.runtime.source import called_for_bookkeeping
 from symshape.symbolic.terms import Condition, Term
 
 
-@effect
 def sync(cause: str, symbols: frozenset[str] = frozenset(), on_host: bool = False) -> None:
     """Record that the host is about to read ``symbols``, or else data, and make that safe.
 
     What is ``on_host`` counts only while the CPU stands in for the device.
     """
+    no_plan()
     context = here()
     if not context.in_block:
         return

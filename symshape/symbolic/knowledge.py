@@ -58,6 +58,12 @@ class Knowledge:
             facts = self._near[symbols] = self._walk(symbols)
         return facts
 
+    def is_whole(self, symbols: frozenset[str]) -> bool:
+        """Whether ``near`` has every fact that a walk from ``symbols`` could reach."""
+        facts = self.near(symbols)
+        reached = symbols.union(*(fact.symbols for fact in facts))
+        return all(facts.issuperset(self._about.get(symbol, ())) for symbol in reached)
+
     def _walk(self, symbols: frozenset[str]) -> Facts:
         facts: set[Term] = set()
         queue, seen, room = sorted(symbols), set(symbols), _MOST_RELATIONS + len(symbols)

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from symshape._compat import core
+from symshape._effects import effect, question
 from symshape.layouts.layout import Layout
 from symshape.runtime.context import here
 from symshape.runtime.sizes import Held, hold, learn, to_term
@@ -92,6 +93,7 @@ def remember(tensor: Tensor, topic: Hashable, what: object) -> None:
     _entry(tensor).by_layout[_place(tensor), core.version(tensor), topic] = what
 
 
+@effect
 def forget(tensor: Tensor) -> None:
     if entries := here().scope.state[_Entries]:
         entries.pop(memory_key(tensor), None)
@@ -99,21 +101,31 @@ def forget(tensor: Tensor) -> None:
 
 def describe(tensor: Tensor, values: Values, written: bool = False) -> None:
     """Note the values of a tensor that fills its memory. ``written`` if that was in place."""
+    _note_range(tensor, values.range, written)
+    if not written and (values.total is not None or values.count_of or values.negation_of):
+        remember(tensor, Values, values)
+
+
+@effect
+def _note_range(tensor: Tensor, bounds: Interval, written: bool) -> None:
     entry = _entry(tensor)
     if tensor.dtype != torch.bool:
         limits = torch.iinfo(tensor.dtype)
-        low, high = values.range
+        low, high = bounds
         unbounded = tensor.dtype == torch.int64 and math.inf in (-low, high)
         if unbounded or limits.min <= low <= high <= limits.max:  # else it may have wrapped
-            entry.range = values.range
+            entry.range = bounds
     if written:
         entry.version += 1  # autograd counts the write once the op returns
-    elif values.total is not None or values.count_of or values.negation_of:
-        remember(tensor, Values, values)
 
 
 def values_of(tensor: Tensor) -> Values:
     return recall(tensor, Values) or Values(range_of(tensor))
+
+
+@question
+def _noted_range(tensor: Tensor) -> Interval:
+    return _entry(tensor).range
 
 
 def range_of(tensor: Tensor) -> Interval:
@@ -122,7 +134,7 @@ def range_of(tensor: Tensor) -> Interval:
         return 0, 1
     if tensor.dtype.is_floating_point or tensor.dtype.is_complex:
         return ANYTHING
-    low, high = _entry(tensor).range
+    low, high = _noted_range(tensor)
     if tensor.dtype.itemsize == 1:
         limits = torch.iinfo(tensor.dtype)
         return max(low, limits.min), min(high, limits.max)

@@ -12,6 +12,7 @@ import weakref
 import torch
 from torch import Tensor
 
+from symshape._effects import effect
 from symshape.layouts.layout import dense
 from symshape.runtime.context import here
 from symshape.runtime.sizes import to_term
@@ -32,6 +33,11 @@ def link(copy: Tensor, source: Tracked, is_view: torch.SymBool) -> None:
         here().scope.state[_Links][copy._storage] = twin, is_view
 
 
+def has_links() -> bool:
+    return bool(here().scope.state[_Links])
+
+
+@effect
 def repeat_write(target: Tensor) -> None:
     links = here().scope.state[_Links]
     for storage, (source, is_view) in list(links.items()) if links else ():

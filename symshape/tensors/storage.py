@@ -10,6 +10,7 @@ from torch import Tensor
 
 from symshape._compat.backend import backend_of
 from symshape._compat.names import aten
+from symshape._effects import effect, no_plan
 from symshape.layouts.layout import Layout, dense, dense_order
 from symshape.runtime.capacity import capacities_of
 from symshape.runtime.context import here
@@ -55,7 +56,13 @@ class Storage:
         return self if self.owner is None else self.buffer.untyped_storage()
 
     @property
+    def is_worth_sharing(self) -> bool:
+        """Whether to keep what is derived from the buffer. It is fixed, and that is only nodes."""
+        return self.owner is None and self.backend.compiles_per_shape
+
+    @property
     def nbytes(self) -> Dim:
+        no_plan()  # a plain tensor's memory may be longer than its layout tells
         return here().scope.layout_from(self.scope, self.home).numel * self.buffer.dtype.itemsize
 
     def current(self) -> tuple[Layout, Tensor]:
@@ -75,7 +82,9 @@ class Storage:
         home, buffer = self.current()
         if dtype != buffer.dtype:
             home, buffer = _reinterpreted(home, buffer, dtype)
-        return buffer if view is home or view == home else strided.read(home, buffer, view)
+        if view is home or view == home:
+            return buffer
+        return strided.read(home, buffer, view, buffer is self.buffer and self.is_worth_sharing)
 
     def write(self, view: Layout, value: Tensor) -> None:
         """Store the padded ``value``, which nothing else may write to afterwards."""
@@ -87,12 +96,17 @@ class Storage:
         elif view != home:
             value = strided.write(home, buffer, view, value)
         if self.owner is None:
-            self.buffer = value
+            self._replace(value)
         else:
             self.buffer.copy_(fit(value, self.buffer.shape))
 
+    @effect
+    def _replace(self, buffer: Tensor) -> None:
+        self.buffer = buffer
+
     def as_plain_memory(self, home: Layout) -> Tensor:
         """From now on be memory that plain tensors can alias. ``home`` has the true numbers."""
+        no_plan()
         if self.owner is None:
             data = fit(self.buffer, home.sizes)
             self.buffer = data.new_empty_strided(home.sizes, home.strides).copy_(data)
@@ -105,6 +119,7 @@ class Storage:
 
     def grow(self, numel: Dim) -> None:
         """Grow to ``numel`` elements, keeping those that are there, in memory of its own."""
+        no_plan()
         home, buffer = self.current()
         flat = _flattened(home, buffer).resized((numel,)).data.clone()
         tracks_grad, handles = (

@@ -13,6 +13,7 @@ from torch.utils._pytree import tree_leaves, tree_map
 import symshape
 from tests.conformance import samples
 from tests.conformance.runner import Outcome, Setting
+from tests.support import plans_followed
 from tests.workers import serve
 
 _SECONDS_FOR_AN_OP = 300
@@ -190,7 +191,8 @@ def main():
 
         torch_xla.device()
     names = names or samples.names(setting)
-    serve(names, lambda name: check(name, setting), _SECONDS_FOR_AN_OP, setting.device == "xla")
+    with plans_followed():  # so that each rule is tested through its plan
+        serve(names, lambda name: check(name, setting), _SECONDS_FOR_AN_OP, setting.device == "xla")
 
 
 if __name__ == "__main__":

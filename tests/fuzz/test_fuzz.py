@@ -1,5 +1,7 @@
 """Random programs against eager, with NaN in all padding.
 
+Each runs twice: once to make its plans, among those that earlier programs left, and once on them.
+
 ``SYMSHAPE_FUZZ=long``, as ``make fuzz`` sets it, runs the full counts.
 """
 
@@ -14,6 +16,7 @@ from hypothesis import strategies as st
 
 import symshape
 from tests.fuzz import programs
+from tests.support import plans_at_once, unplanned_ops
 
 LONG = os.environ.get("SYMSHAPE_FUZZ") == "long"
 
@@ -124,10 +127,16 @@ def test_random_programs_match_eager(generate, device, quick, full):
         rng = random.Random(number)
         padding = "auto" if device == "xla" else rng.choice(["bound", "bound", "bucket", "exact"])
         try:
-            check(*generate(rng), device, padding)
+            program = generate(rng)
+            with plans_at_once():
+                for counts in unplanned.values():
+                    with unplanned_ops() as names:
+                        check(*program, device, padding)
+                    counts.append(len(names))
         except AssertionError as error:  # go on, so that one long run shows them all
             mismatches.append(f"{error}\n{error.__cause__!r}")
 
-    mismatches = []
+    mismatches, unplanned = [], {"cold": [], "warm": []}
     run()
     assert not mismatches, "\n\n".join(sorted(mismatches, key=len)[:5])
+    assert sum(unplanned["warm"]) < sum(unplanned["cold"]) * 0.7

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from symshape._compat import backend
+from symshape._effects import effect
 from symshape.layouts import access, cuts
 from symshape.layouts.cuts import Cut, inverse
 from symshape.layouts.layout import Layout, dense, dense_order, mapped
@@ -17,7 +18,7 @@ from symshape.runtime.context import here
 from symshape.runtime.sizes import on_device
 from symshape.symbolic.terms import Dim
 from symshape.tensors.padded.compact import take_rows, unravel
-from symshape.tensors.padded.value import Padded, along, fit
+from symshape.tensors.padded.value import Padded, along, derived_from, fit
 
 _MOVES: dict[str, Callable[..., Tensor]] = {
     "reshape": Tensor.reshape,
@@ -36,6 +37,11 @@ _COPYING_MOVES: dict[str, Callable[..., Tensor]] = {
     "slice": torch.slice_copy,
     "select": torch.select_copy,
 }
+
+
+def moves_on(device: torch.device) -> dict[str, Callable[..., Tensor]]:
+    """The cheapest spelling there of each op that only moves entries."""
+    return _MOVES if backend.backend_of(device).has_strides else _COPYING_MOVES
 
 
 def _permuted(data: Tensor, order: Sequence[int]) -> Tensor:
@@ -124,16 +130,32 @@ class _Rows:
         return table.index_put((rows,), value)[:count].reshape(ordered.shape)
 
 
-def read(home: Layout, buffer: Tensor, view: Layout) -> Tensor:
-    """The padded entries of ``view``. They may share memory with ``buffer``."""
+def _gathered(home: Layout, buffer: Tensor, view: Layout, shape: tuple[int, ...]) -> Tensor:
+    return _Rows(home, buffer, view, shape).read(_permuted(buffer, dense_order(home) or ()))
+
+
+@effect
+def _gathered_once(home: Layout, buffer: Tensor, view: Layout, shape: tuple[int, ...]) -> Tensor:
+    cache, key = derived_from(buffer, view), (home, view, shape)
+    if key not in cache:
+        cache[key] = _gathered(home, buffer, view, shape)
+    return cache[key]
+
+
+def read(home: Layout, buffer: Tensor, view: Layout, is_shared: bool = False) -> Tensor:
+    """The padded entries of ``view``. They may share memory with ``buffer``.
+
+    If ``is_shared``, all who read this view of this buffer share one gather.
+    """
     shape = reserve(view.sizes, buffer.dtype)
     if 0 in shape or not buffer.numel():
         return buffer.new_zeros(shape)
     window = _window(home, buffer, view, shape)
     moves = cuts.moves(home, buffer.shape, window) if window else None
     if moves is None:
-        return _Rows(home, buffer, view, shape).read(_permuted(buffer, dense_order(home) or ()))
-    ops = _MOVES if backend.backend_of(buffer.device).has_strides else _COPYING_MOVES
+        gather = _gathered_once if is_shared and view.symbols else _gathered
+        return gather(home, buffer, view, shape)
+    ops = moves_on(buffer.device)
     for name, arguments in moves:
         buffer = ops[name](buffer, *arguments)
     return buffer

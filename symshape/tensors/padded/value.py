@@ -4,15 +4,17 @@ from __future__ import annotations
 
 import functools
 import operator
-from collections.abc import Iterable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from typing import TypeVar
 
 import torch
 from torch import Tensor
+from torch.utils.weak import WeakIdKeyDictionary
 
 from symshape._compat import backend
 from symshape._compat.core import Argument
-from symshape.layouts.layout import Sizes
+from symshape._effects import effect
+from symshape.layouts.layout import Layout, Sizes, dense
 from symshape.runtime.capacity import capacities_of
 from symshape.runtime.context import here
 from symshape.runtime.sizes import Scalar, on_device
@@ -38,6 +40,7 @@ def along(vector: Tensor, dim: int, rank: int) -> Tensor:
     return vector.reshape(len(vector), *[1] * trailing) if trailing else vector
 
 
+@effect
 def _padding_along(size: Term, length: int, trailing: int, where: torch.device) -> Tensor:
     context = here()
     cache, key = context.scope.computed(size), (size, length, trailing, where)
@@ -49,6 +52,22 @@ def _padding_along(size: Term, length: int, trailing: int, where: torch.device) 
             found = backend.indices(length, where) >= on_device(size, where)
         cache[key] = found
     return found
+
+
+def derived_from(buffer: Tensor, subject: Term | Layout) -> dict[Hashable, Tensor]:
+    """A cache that lasts as long as ``buffer``, which never changes, and the subject's symbols."""
+    cache = here().scope.computed(subject)
+    if WeakIdKeyDictionary not in cache:
+        cache[WeakIdKeyDictionary] = WeakIdKeyDictionary()
+    return cache[WeakIdKeyDictionary].setdefault(buffer, {})
+
+
+@effect
+def _zeroed_once(buffer: Tensor, sizes: Sizes, dims: list[int]) -> Tensor:
+    cache, key = derived_from(buffer, dense(sizes)), (sizes, *dims)
+    if key not in cache:
+        cache[key] = Padded(buffer, sizes).filled(0, dims)
+    return cache[key]
 
 
 class Padded:
@@ -107,7 +126,16 @@ class Padded:
             return self.data
         if isinstance(value, Tensor):
             return torch.where(padding, value, self.data)
+        if value not in (0, 1, -1) and backend.lacks(self.device, "masked_fill"):
+            return torch.where(padding, self.data.new_full((), value), self.data)
         return self.data.masked_fill(padding, value)
+
+    def zeroed(self, dims: int | Iterable[int]) -> Tensor:
+        """``filled(0, dims)``, shared among its consumers, and so never to be handed out."""
+        storage, dynamic = getattr(self.source, "_storage", None), self.dynamic(dims)
+        if dynamic and storage and storage.buffer is self.data and storage.is_worth_sharing:
+            return _zeroed_once(self.data, self.sizes, dynamic)
+        return self.filled(0, dynamic)
 
     def count(self, dims: Iterable[int] | None = None) -> Argument:
         """The true number of entries over ``dims``: a number, or a 0-d tensor on the device."""

@@ -1,0 +1,167 @@
+"""A warm op follows a plan, which does all that its rule would have done."""
+
+import math
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import symshape
+from symshape.dispatch import plans
+from tests.support import assert_matches_eager, plans_at_once, unplanned_ops, xla_counts
+
+pytestmark = pytest.mark.core
+
+
+@pytest.fixture(autouse=True)
+def fresh_plans():
+    plans.forget()
+    with plans_at_once():
+        yield
+
+
+def positive(x):
+    return x[x[:, 0] > 0]
+
+
+def layer(x, weight):
+    rows = positive(x)
+    hidden = F.linear(rows.view(-1, 2, 2).transpose(0, 1), weight).softmax(1)
+    return torch.autograd.grad(hidden[:, :, 1:].square().sum(), weight)[0]
+
+
+def test_a_warm_step_runs_no_rule_but_the_one_that_makes_a_symbol(x):
+    weight = torch.randn(3, 2).to(x.device).requires_grad_()
+    for data in (x, x + 8, x + 20):
+        with unplanned_ops() as names, symshape.track(padding="bound"):
+            grad = layer(data, weight)
+        plain = weight.detach().cpu().requires_grad_()
+        torch.testing.assert_close(grad.cpu(), layer(data.cpu(), plain))
+    assert names == ["index"]
+
+
+@pytest.mark.xla
+def test_a_plan_gives_the_graph_that_its_rule_gave():
+    x, weight = torch.randn(16, 4).to("xla"), torch.randn(3, 2).to("xla").requires_grad_()
+    compiles = []
+    for _ in range(3):
+        with xla_counts() as counts, symshape.track():
+            grad = layer(x, weight)
+        del grad
+        compiles.append(counts.compiles)
+    assert compiles[1:] == [0, 0]
+
+
+def test_a_warm_step_is_reported_as_a_cold_one(x):
+    def summary():
+        with symshape.track(padding="bound") as trace:
+            rows = positive(x)
+            (rows[1:] * 2).amax(0), len(rows)
+        return str(symshape.explain(trace)), sorted(map(str, trace.graph))
+
+    cold, *warm = (summary() for _ in range(3))
+    assert "amax" in cold[0]
+    assert warm == [cold, cold]
+
+
+def test_a_warm_op_still_checks(x):
+    for _ in range(3):
+        with symshape.track(padding="bound"):
+            positive(x).amax(0)
+    with pytest.raises(symshape.CheckError, match="amax"), symshape.track(padding="bound"):
+        positive(-x.abs()).amax(0)
+
+
+def test_a_plan_that_rests_on_a_fact_is_not_followed_without_it(x):
+    for _ in range(3):
+        with symshape.track(padding="bound"):
+            rows = positive(x)
+            symshape.assume(rows.shape[0] >= 3)
+            assert rows[:3].shape[0] == 3
+    with symshape.track(padding="bound"):
+        few = positive(x - 10)[:3]
+    torch.testing.assert_close(few.cpu(), positive(x.cpu() - 10)[:3])
+
+
+def test_numbers_that_are_equal_in_python_have_plans_of_their_own(setting):
+    def scaled(x):
+        rows = positive(x).long()
+        products = [rows * factor for factor in (1, 1, 1.0, True, 0.0, 0.0, -0.0, math.nan)]
+        return products, (rows > 0) + True, (rows > 0) + 1, 1 / products[-2]
+
+    assert_matches_eager(scaled, torch.randn(8, 3) * 9, **setting)
+
+
+def test_a_plan_for_one_tensor_twice_is_not_followed_for_two(setting):
+    def differences(x):
+        a = positive(x)
+        b = a * 3
+        return a - a, a - a, a - b, a - a.detach(), b - a
+
+    assert_matches_eager(differences, torch.randn(8, 3), **setting)
+
+
+def test_a_warm_write_is_still_refused_where_it_overlaps(x):
+    with symshape.track(padding="bound"):
+        a, b = positive(x), positive(x)
+        for _ in range(3):
+            a[:, 1:].add_(b[:, :-1])
+    with pytest.raises(RuntimeError, match="single memory"), symshape.track(padding="bound"):
+        a = positive(x)
+        a[:, 1:].add_(a[:, :-1])
+
+
+def test_a_warm_write_is_undone_by_a_failed_check(x):
+    total = torch.zeros(4).to(x.device)
+
+    def step(data):
+        with symshape.track(padding="bound"):
+            rows = positive(data)
+            total.add_(rows.sum(0))
+            rows.amax(0)
+            total.add_(1).add_(rows.sum(0))
+
+    for _ in range(3):
+        step(x)
+    before = total.cpu().clone()
+    with pytest.raises(symshape.CheckError):
+        step(-x.abs())
+    torch.testing.assert_close(total.cpu(), before)
+
+
+def test_what_is_known_of_values_is_asked_again(x):
+    def length(limit):
+        with symshape.track(padding="bound"):
+            counts = torch.bincount(positive(x)[:, 0].long().clamp(0, limit) + 1)
+            return symshape.bounds(counts.shape[0])[1]
+
+    assert [length(limit) for limit in (3, 3, 3, 7, 7)] == [5, 5, 5, 9, 9]
+
+
+def test_a_user_s_rule_runs_on_every_call_though_there_was_a_plan(x):
+    calls = []
+
+    def run():
+        with symshape.track(padding="bound"):
+            torch.special.bessel_y1(positive(x))
+
+    for _ in range(3):
+        run()
+
+    @symshape.register_rule(torch.ops.aten.special_bessel_y1.default)
+    def noting(op, rows):
+        calls.append(rows.sizes)
+        return NotImplemented
+
+    for _ in range(3):
+        run()
+    assert len(calls) == 3
+
+
+def test_the_cache_is_bounded(monkeypatch):
+    monkeypatch.setattr(plans, "_MOST_KEYS", 16)
+    with symshape.track():
+        for number in range(200):
+            torch.ones(2).pow(number)
+    assert 0 < len(plans._plans) <= 16
+    assert len(plans._misses) <= 64
