@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from tests.devices import in_each_eager_setting
 from tests.ops.support import ONE, SOME, Case, check, table
 from tests.support import assert_matches_eager
 
@@ -38,10 +39,10 @@ CASES = {
 
 
 @table(CASES)
-@pytest.mark.parametrize("padding", ["exact", "bound", "bucket"])
-def test_matches_eager_with_no_sync(case, padding):
+@in_each_eager_setting
+def test_matches_eager_with_no_sync(case, setting):
     case.selections = (SOME, ONE)
-    check(case, {"device": "cpu", "padding": padding})
+    check(case, setting)
 
 
 @pytest.mark.long
