@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from symshape._compat import core
+from symshape._compat.backend import CPU
 from symshape._compat.core import Args, Argument, Func, Kwargs, Result
 from symshape.replay.numbers import Number
 from symshape.runtime.context import untracked, using
@@ -20,6 +21,7 @@ _TAKING_TENSORS = {
 _UNLESS_HALF = {"lerp", "lt", "le", "gt", "ge"}
 _SCALES = {"add": "alpha", "sub": "alpha", "addcmul": "value", "addcdiv": "value"}
 _FOREACH = "_foreach_"
+_FUSED = {"_fused_adam_", "_fused_adamw_", "_fused_sgd_"}
 
 
 def is_scaled(kwargs: Kwargs) -> bool:
@@ -32,6 +34,10 @@ def call(func: Func, args: Args, kwargs: Kwargs) -> Result:
     name = getattr(func, "__name__", "")
     if name.startswith(_FOREACH):
         return _each(name.removeprefix(_FOREACH), args, kwargs)
+    if name in _FUSED and type(kwargs.get("lr")) is Number:
+        # These kernels read a rate that is on the host, and so keep all its digits.
+        kwargs = kwargs | {"lr": _as_tensor(kwargs["lr"], torch.float64, CPU)}
+        return Number.__torch_function__(func, (), args, kwargs)
     if name in ("tensor", "as_tensor") and args and type(args[0]) is Number:
         like = func(args[0].value, *args[1:], **kwargs)
         return (

@@ -11,6 +11,7 @@ from torch.optim import lr_scheduler
 import symshape
 from tests.cases import loops
 from tests.cases.workloads import WORKLOADS
+from tests.devices import on_cuda
 from tests.support import xla_counts
 
 OPTIMIZERS = [
@@ -59,7 +60,8 @@ def _check_optimizer(device, *args, **options):
 
 @pytest.mark.parametrize("name", OPTIMIZERS)
 @pytest.mark.parametrize(
-    "where", ["cpu", pytest.param("xla", marks=[pytest.mark.xla, pytest.mark.long])]
+    "where",
+    ["cpu", pytest.param("xla", marks=[pytest.mark.xla, pytest.mark.long]), *on_cuda("cuda")],
 )
 def test_every_optimizer_with_a_schedule_clipping_and_accumulation(name, where):
     _check_optimizer(where, name)
@@ -69,12 +71,15 @@ def test_every_optimizer_with_a_schedule_clipping_and_accumulation(name, where):
     ("name", "schedule", "options"),
     [
         ("AdamW", "cycle", {"foreach": True}),
+        ("AdamW", "cosine", {"fused": True}),
+        ("SGD", "cosine", {"momentum": 0.9, "fused": True}),
         ("Adam", "warm", {"amsgrad": True, "weight_decay": 0.1}),
         ("SGD", "cycle", {"momentum": 0.9, "nesterov": True, "foreach": True}),
     ],
 )
-def test_options_of_optimizers(name, schedule, options):
-    _check_optimizer("cpu", name, schedule, **options)
+@pytest.mark.parametrize("where", ["cpu", *on_cuda("cuda")])
+def test_options_of_optimizers(name, schedule, options, where):
+    _check_optimizer(where, name, schedule, **options)
 
 
 def _pooled(x, weights):
@@ -173,7 +178,8 @@ def _stepper(model, loss_of, runs):
 
 @pytest.mark.parametrize("make", [_llama, _graph_network])
 @pytest.mark.parametrize(
-    "where", ["cpu", pytest.param("xla", marks=[pytest.mark.xla, pytest.mark.long])]
+    "where",
+    ["cpu", pytest.param("xla", marks=[pytest.mark.xla, pytest.mark.long]), *on_cuda("cuda")],
 )
 def test_a_library_s_model_trains_on_varying_sizes(make, where):
     torch.manual_seed(0)
