@@ -184,6 +184,13 @@ def test_inside_a_block(device):
     close(mean, x[x[:, 0] > 0].mean())
 
 
+def test_a_storage_is_refused_and_not_frozen_into_the_graph():
+    weight = torch.ones(3)
+    step = symshape.capture(lambda x: torch.empty(0).set_(weight.untyped_storage()) * x)
+    with pytest.raises(symshape.SymShapeError, match="set_ with a storage"):
+        step(torch.ones(3))
+
+
 def test_torch_compile_gets_the_whole_graph():
     graphs = []
 
