@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import itertools
 from collections.abc import Sequence
 
 import torch
@@ -18,6 +19,7 @@ _BUILT_ON: dict[Func, Func] = dict.fromkeys(
     (torch.instance_norm, torch.nn.functional.instance_norm), torch.batch_norm
 )
 _BLANKS = {"float": 1.0, "bool": False, "str": ""}
+_WIDE = torch.float32
 
 
 class _Stop(Exception):
@@ -38,11 +40,15 @@ class _FirstCast(core.TorchDispatchMode):
         raise _Stop
 
 
-def _first_cast(op: OpOverload, tensor: Tensor) -> torch.dtype | None:
+def _first_cast(op: OpOverload, first: Tensor, others: Tensor) -> torch.dtype | None:
+    tensors = itertools.chain([first], itertools.repeat(others))
+
     def blank(kind: str) -> Argument:
         if kind.startswith("List"):
             return [blank(kind[5:-1])]
-        return tensor if kind == "Tensor" else None if "Optional" in kind else _BLANKS.get(kind, 1)
+        if kind == "Tensor":
+            return next(tensors)
+        return None if "Optional" in kind else _BLANKS.get(kind, 1)
 
     parameters = signatures.of_op(op).parameters.values()
     args = [blank(p.annotation) for p in parameters if p.default is p.empty]
@@ -53,14 +59,19 @@ def _first_cast(op: OpOverload, tensor: Tensor) -> torch.dtype | None:
 
 
 @functools.lru_cache(maxsize=1024)
-def _policy(func: Func, device: torch.device, low: torch.dtype) -> torch.dtype | None:
+def _policy(func: Func, device: torch.device, low: torch.dtype) -> tuple[torch.dtype, ...]:
+    """What it casts to if all tensors are ``low``, and if some are not. Empty if it casts none."""
     for op in signatures.ops_behind(func):
         if core.has_autocast_kernel(op, device):
             with unobserved(), core.no_functions():
-                for given, cast in ((torch.float32, low), (low, torch.float32)):
-                    if _first_cast(op, torch.empty(0, dtype=given, device=device)) == cast:
-                        return cast
-    return None
+                narrow, wide = (torch.empty(0, dtype=t, device=device) for t in (low, _WIDE))
+                if _first_cast(op, wide, wide) == low:
+                    return low, low
+                if _first_cast(op, narrow, narrow) == _WIDE:
+                    return _WIDE, _WIDE
+                if _first_cast(op, narrow, wide) == _WIDE:
+                    return low, _WIDE
+    return ()
 
 
 def is_on(device: torch.device) -> bool:
@@ -71,11 +82,19 @@ def dtype_for(func: Func, tensors: Sequence[Tensor]) -> torch.dtype | None:
     """The dtype to which autocast would now cast the arguments of ``func``, if it would."""
     for tensor in tensors if core.any_autocast() else ():
         if is_on(device := tensor.device):
-            return _policy(_BUILT_ON.get(func, func), device, torch.get_autocast_dtype(device.type))
+            low = torch.get_autocast_dtype(device.type)
+            dtypes = _policy(_BUILT_ON.get(func, func), device, low)
+            if not dtypes:
+                return None
+            return dtypes[any(x.dtype != low for x in tensors if _is_eligible(x))]
     return None
+
+
+def _is_eligible(value: Argument) -> bool:
+    is_narrow = isinstance(value, Tensor) and value.is_floating_point() and value.itemsize < 8
+    return is_narrow and is_on(value.device)
 
 
 def cast(dtype: torch.dtype, value: Argument) -> Argument:
     """``value`` in ``dtype``, if it is a tensor that autocast would touch."""
-    is_eligible = isinstance(value, Tensor) and value.is_floating_point() and value.itemsize < 8
-    return value.to(dtype) if is_eligible and is_on(value.device) else value
+    return value.to(dtype) if _is_eligible(value) else value

@@ -82,7 +82,7 @@ def inner(input: Tensor, other: Tensor) -> Tensor:
     if not (input.dim() and other.dim()):
         return input * other
     agree(input.shape[-1], other.shape[-1])
-    return tensordot(input, other, [-1], [-1])
+    return torch.tensordot(input, other, ([-1], [-1]))  # for which autocast may have a rule
 
 
 @composite("kron")
