@@ -10,7 +10,6 @@ import sys
 from collections.abc import Callable
 
 import torch
-import torch_xla
 
 import symshape
 from benchmarks.measuring import Ratio, Times, finish, peak_bytes, print_table
@@ -124,6 +123,8 @@ def run() -> dict[str, Ratio]:
 
 
 if __name__ == "__main__":
+    import torch_xla
+
     chosen = next(w for w in WORKLOADS if w.name == sys.argv[1])
     torch_xla.device()
     try:
