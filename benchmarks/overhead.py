@@ -104,13 +104,13 @@ def _many_symbols(count: int) -> None:
 def _many_pieces(count: int) -> None:
     with symshape.track(padding="bound", scalars=True):
         counts = torch.bincount(torch.arange(count), minlength=count)
-        sum(piece.sum() for piece in torch.randn(count, 4).split(counts.tolist()))
+        torch.cat([piece.sin() for piece in torch.randn(count, 4).split(counts.tolist())])
 
 
 _PROGRAMS = {
     "ops": (_many_ops, 200),
     "symbols": (_many_symbols, 50),
-    "symbols in one sum": (_many_pieces, 25),
+    "symbols in one sum": (_many_pieces, 50),
 }
 
 

@@ -87,6 +87,9 @@ class Judge(Protocol):
     def simplify(self, value: Dim) -> Dim:
         """An equal term, no more complex."""
 
+    def name(self, value: Term, most: Dim) -> Dim:
+        """A symbol to stand for a term that lies between 0 and ``most``."""
+
 
 def mapped(layout: Layout, function: Callable[[Any], Any]) -> Layout:
     sizes, strides = tuple(map(function, layout.sizes)), tuple(map(function, layout.strides))

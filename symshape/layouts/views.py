@@ -5,7 +5,11 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from symshape.layouts.layout import Judge, Layout
-from symshape.symbolic.terms import Dim, all_of, any_of, eq, maximum, minimum, where
+from symshape.symbolic import terms
+from symshape.symbolic.knowledge import WIDEST
+from symshape.symbolic.terms import Dim, Term, all_of, any_of, eq, maximum, minimum, where
+
+_MOST_IN_AN_OFFSET = 6  # symbols, in a long split
 
 
 def wrap_dim(dim: int, rank: int) -> int:
@@ -183,13 +187,17 @@ def split_with_sizes(
     dim, size, stride = _axis(layout, dim, "split")
     pieces = []
     start: Dim = 0
+    is_long = len(terms.symbols_of(lengths)) > WIDEST  # so its offsets would be quadratic in all
     for length in lengths:
         judge.require(length >= 0, f"split_with_sizes expects no negative size, but got {length}")
         pieces.append(_splice(layout, dim, [(length, stride)], start * stride))
         start += length
+        if is_long and type(start) is Term and len(start.symbols) > _MOST_IN_AN_OFFSET:
+            start = judge.name(start, size)
+    total = terms.total(lengths)
     judge.require(
-        eq(start, size),
-        f"split_with_sizes expects the sizes to sum to {size}, but they are {start}",
+        eq(total, size),
+        f"split_with_sizes expects the sizes to sum to {size}, but they are {total}",
     )
     return pieces
 

@@ -2,7 +2,7 @@
 
 from symshape.runtime.checks import require
 from symshape.runtime.sizes import facts, holds
-from symshape.runtime.symbols import simplify
+from symshape.runtime.symbols import name, simplify
 from symshape.runtime.syncs import decide, read
 
-__all__ = ["decide", "facts", "holds", "read", "require", "simplify"]
+__all__ = ["decide", "facts", "holds", "name", "read", "require", "simplify"]

@@ -164,7 +164,7 @@ class Scope(Knowledge):
         arrived = [name for name in sorted(symbols) if origin.variables[name] not in self._names]
         for name in arrived:
             self.declare(origin.variables[name])
-        for fact in origin.near(frozenset(arrived)) if arrived else ():
+        for fact in origin.near(frozenset(arrived), wide=True) if arrived else ():
             if all(origin.variables[name] in self._names for name in fact.symbols):
                 self.learn(terms.substitute(fact, self._renaming(fact.symbols, origin)))
         return self._renaming(symbols, origin)
@@ -209,7 +209,7 @@ class Scope(Knowledge):
             return self.on_host(size)
         planned = ((name, self.variables[name].capacity) for name in size.symbols)
         limits = (fact for name, most in planned if most for fact in between(symbol(name), most))
-        return prover.upper_bound(size, self.near(size.symbols) | (set(limits) - {True}))
+        return prover.upper_bound(size, self.bearing_on(size) | (set(limits) - {True}))
 
     def computed(self, value: Term | Layout) -> dict[Hashable, Any]:
         """A cache for tensors derived from ``value``.

@@ -65,6 +65,10 @@ def settle(value: Dim) -> Dim:
     return _stand_in(value, here().scope.bounds(value))
 
 
+def name(value: Term, most: Dim) -> Dim:
+    return _stand_in(value, (0, here().scope.bounds(most)[1]))
+
+
 def kept_small(value: Term) -> Dim:
     """The result of a user's arithmetic, which may be a running sum, average or maximum.
 
@@ -73,7 +77,7 @@ def kept_small(value: Term) -> Dim:
     """
     scope = here().scope
     if _is_too_wide(value) or _goes_on_from_a_stand_in(value):
-        return _stand_in(value, interval(value, lambda name: scope.bounds(terms.symbol(name))))
+        return _stand_in(value, interval(value, lambda n: scope.bounds(terms.symbol(n))))
     if value.depth <= _SIMPLEST:
         return value
     return simplify(value) if value.kind is int else settle(value)

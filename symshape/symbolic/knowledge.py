@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import math
 from typing import Any
 
 from symshape.symbolic import prover
@@ -12,6 +13,7 @@ from symshape.symbolic.prover import Facts
 from symshape.symbolic.terms import Condition, Dim, Term
 
 _MOST_RELATIONS = 24  # facts about several symbols that one question may draw on
+WIDEST = 32  # a fact about more symbols than this is wide
 
 
 class Knowledge:
@@ -23,7 +25,7 @@ class Knowledge:
 
     def __init__(self) -> None:
         self._about: dict[str, dict[Term, None]] = {}
-        self._near: dict[frozenset[str], Facts] = {}
+        self._near: dict[tuple[frozenset[str], bool], Facts] = {}
 
     def changed(self) -> None:
         self._near.clear()
@@ -51,12 +53,19 @@ class Knowledge:
         for fact in self._about.pop(symbol, ()):
             self.retract(fact)
 
-    def near(self, symbols: frozenset[str]) -> Facts:
-        """The facts that a breadth-first walk from ``symbols`` reaches."""
-        facts = self._near.get(symbols)
+    def near(self, symbols: frozenset[str], wide: bool = False) -> Facts:
+        """The facts that a breadth-first walk from ``symbols`` reaches.
+
+        One about very many symbols costs as much as all of theirs, so it has to be asked for.
+        """
+        facts = self._near.get((symbols, wide))
         if facts is None:
-            facts = self._near[symbols] = self._walk(symbols)
+            facts = self._near[symbols, wide] = self._walk(symbols, wide)
         return facts
+
+    def bearing_on(self, value: Term) -> Facts:
+        """Of one symbol alone, a wide fact seldom tells more than its own range does."""
+        return self.near(value.symbols, len(value.symbols) > 1)
 
     def is_whole(self, symbols: frozenset[str]) -> bool:
         """Whether ``near`` has every fact that a walk from ``symbols`` could reach."""
@@ -64,15 +73,16 @@ class Knowledge:
         reached = symbols.union(*(fact.symbols for fact in facts))
         return all(facts.issuperset(self._about.get(symbol, ())) for symbol in reached)
 
-    def _walk(self, symbols: frozenset[str]) -> Facts:
+    def _walk(self, symbols: frozenset[str], wide: bool) -> Facts:
         facts: set[Term] = set()
         queue, seen, room = sorted(symbols), set(symbols), _MOST_RELATIONS + len(symbols)
+        widest = math.inf if wide else max(WIDEST, 2 * len(symbols))
         for symbol in queue:
             # A symbol's own range comes first among its facts, however many follow.
             for fact in list(itertools.islice(self._about.get(symbol, ()), 2 * _MOST_RELATIONS)):
                 if len(fact.symbols) == 1:
                     facts.add(fact)
-                elif room and fact not in facts:
+                elif room and fact not in facts and len(fact.symbols) <= widest:
                     room -= 1
                     facts.add(fact)
                     queue += sorted(fact.symbols - seen)
@@ -82,19 +92,19 @@ class Knowledge:
     def holds(self, condition: Condition) -> bool:
         if isinstance(condition, bool):
             return condition
-        return prover.holds(condition, self.near(condition.symbols))
+        return prover.holds(condition, self.bearing_on(condition))
 
     def prove(self, condition: Condition) -> bool | None:
         if isinstance(condition, bool):
             return condition
-        return prover.decide(condition, self.near(condition.symbols))
+        return prover.decide(condition, self.bearing_on(condition))
 
     def bounds(self, value: Any) -> Interval:
         if type(value) is not Term:
             return value, value
-        return prover.bounds(value, self.near(value.symbols))
+        return prover.bounds(value, self.bearing_on(value))
 
     def simplify(self, value: Dim) -> Dim:
         if isinstance(value, int):
             return value
-        return prover.simplify(value, self.near(value.symbols))
+        return prover.simplify(value, self.bearing_on(value))

@@ -111,3 +111,18 @@ def test_the_counts_of_a_hundred_experts_add_up():
         assert symshape.prove(sum(counts) == 512) and symshape.prove(counts[3] + counts[70] <= 512)
         joined = torch.cat(x.split(counts))
     assert not trace.checks and torch.equal(materialize(joined), x)
+
+
+def test_the_pieces_of_a_long_split_have_eager_s_layouts_in_few_symbols(setting):
+    def pieces(x):
+        chosen = x.argmax(1)
+        found = x.split([chosen[chosen == expert].shape[0] for expert in range(70)])
+        return found[31:35], found[-1], found[40].sin()
+
+    x = torch.randn(80, 70)
+    assert_matches_eager(pieces, x, **setting)
+    with track(padding="bound", scalars=True):
+        counts = torch.bincount(x.argmax(1), minlength=70).tolist()
+        offsets = [piece.storage_offset() for piece in x.split(counts)]
+    assert max(len(symshape.expr(offset).free_symbols) for offset in offsets) <= 8
+    assert materialize(offsets) == [p.storage_offset() for p in x.split(materialize(counts))]
