@@ -41,12 +41,12 @@ def untouched(func: Func, x: Argument, /, *others: Argument, **numbers: Argument
     with core.no_functions():
         backend = backend_of(x.device)
         if (
-            not (x.dtype.is_floating_point and all(_is_like(x, y) for y in (x, *others)))
+            (context.is_recorded or is_transformed())
+            or not (x.dtype.is_floating_point and all(_is_like(x, y) for y in (x, *others)))
             or not _NUMBERS.issuperset(map(type, numbers.values()))
             or type(core.innermost_dispatch_mode()) is not DispatchMode
-            or (context.is_recorded or is_transformed() or (twin and rollback.is_needed()))
             or (backend.compiles_per_shape and not context.has_accelerator)
-            or (twin and may_alias.has_links())
+            or (twin and (rollback.is_needed() or may_alias.has_links()))
         ):
             return NotImplemented
         if twin:
