@@ -8,7 +8,7 @@ EXTRAS := viz,dev
 ifneq ($(HAS_XLA),)
 EXTRAS := xla,$(EXTRAS)
 endif
-PYTEST := $(BIN)/pytest -q -n 2
+PYTEST := $(BIN)/pytest -q -n 2 --dist worksteal
 
 export PJRT_DEVICE ?= CPU
 

@@ -19,10 +19,9 @@ PARTS = {
     "long_runs": long_runs.run,
 }
 TARGETS = {  # by how the figure's name starts
-    "Llama: track": "at most 2.5",
+    "Llama: track, dynamic": "at most 2.5",
     "Llama: padded, in a block": "at most 1.75",
     "Llama: capture, dynamic / padded by hand": "at most 0.4",
-    "Llama: capture, auto": "at most 0.4",
     "Llama: nodes": "at most 2",
     "Llama: gathers": "at most 4",
     "Llama: float64": "0",

@@ -36,7 +36,7 @@ def _is_good(outcome):
     return outcome.is_sync_free and not outcome.backward_syncs
 
 
-@pytest.mark.parametrize("dim", [0, -1])
+@pytest.mark.parametrize("dim", [0, pytest.param(-1, marks=pytest.mark.long)])
 def test_ops_match_eager_and_those_with_rules_do_not_sync(dim):
     names = [*EVERYWHERE, *ON_THE_CPU.split(), *SYNCING.split()]
     assert not _faults(Setting("cpu", dim, samples=4), names)
@@ -57,5 +57,6 @@ def test_the_other_columns_match_eager(subject, names):
 
 
 @pytest.mark.xla
+@pytest.mark.long
 def test_xla_counts_no_transfer_and_no_op_on_the_host():
     assert not _faults(Setting("xla", 0, samples=1), EVERYWHERE)

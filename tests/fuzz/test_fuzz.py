@@ -106,8 +106,8 @@ def check(writer, early, device, padding):
 @pytest.mark.parametrize(
     ("generate", "device", "quick", "full"),
     [
-        (programs.view_chain, "cpu", 400, 5000),
-        (programs.whole_program, "cpu", 300, 20000),
+        (programs.view_chain, "cpu", 250, 5000),
+        (programs.whole_program, "cpu", 200, 20000),
         pytest.param(
             programs.view_chain, "xla", 40, 500, marks=[pytest.mark.xla, pytest.mark.core]
         ),

@@ -39,6 +39,7 @@ def test_the_demos_unmodified_script_stops_compiling_under_auto(tmp_path):
 
 
 @pytest.mark.xla
+@pytest.mark.long
 def test_the_demo_compiles_once_and_reaches_the_same_loss(tmp_path):
     output = output_of(ROOT / "examples/masked_lm.py", tmp_path)
     stock, tracked = re.findall(r"(\d+) compiles.* final loss ([\d.]+)", output)
@@ -54,6 +55,7 @@ def test_pretrained_distilbert_compiles_for_the_first_length_alone(tmp_path):
     assert re.findall(r"tokens, (\d+) compiles", output)[1:] == ["0"] * 3
 
 
+@pytest.mark.long
 def test_distributed_data_parallel(tmp_path):
     assert output_of(ROOT / "examples/ddp.py", tmp_path).count("weights match") == 2
 

@@ -16,10 +16,13 @@ PROCESSES = {
     "replayed_all_reduce replayed_syncfree_optimizer replay_in_eager_mode",
     "CPU_NUM_DEVICES=2": "sharding",
 }
+LONG = {"XLA_DOWNCAST_BF16=1", "CPU_NUM_DEVICES=2"}
 
 
 @pytest.mark.xla
-@pytest.mark.parametrize("setting", PROCESSES)
+@pytest.mark.parametrize(
+    "setting", [pytest.param(s, marks=[pytest.mark.long] * (s in LONG)) for s in PROCESSES]
+)
 def test_programs_pass_in_their_environment(setting):
     environment = os.environ | dict([setting.split("=")])
     environment.pop("XLA_EXPERIMENTAL", None)

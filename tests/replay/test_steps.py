@@ -1,6 +1,8 @@
 """Whole training steps under ``capture``."""
 
 import copy
+import gc
+import time
 
 import pytest
 import torch
@@ -203,3 +205,30 @@ def test_a_library_s_model_trains_on_varying_sizes(make, where):
         assert at < 10 or len(runs) == before, symshape.explain(step)
         close(found, wanted, 1e-3)
         schedule.step(), eager_schedule.step()
+
+
+def test_capacities_are_refined_once_and_grow_again_if_they_must(device):
+    step = symshape.capture(lambda x: x[x > 0].square(), padding="bucket")
+
+    def buffer_after(count):
+        x = (count - torch.arange(1024.0)).to(device)
+        found = step(x)
+        close(symshape.materialize(found), x.cpu()[:count].square())
+        return len(found._storage.buffer)
+
+    lengths = [buffer_after(250 + at % 20) for at in range(140)]
+    assert (lengths[0], lengths[-1], symshape.explain(step).traces) == (512, 320, 2)
+    assert buffer_after(400) == 512
+
+
+def test_the_garbage_collector_s_hooks_are_no_part_of_a_trace():
+    times = []
+    step = symshape.capture(lambda x: x * len([[] for _ in range(5000)]))
+    gc.callbacks.append(lambda phase, info: times.append(time.perf_counter() + len(times)))
+    try:
+        for _ in range(3):
+            step(torch.ones(2))
+            gc.collect(0)
+    finally:
+        gc.callbacks.pop()
+    assert times and symshape.explain(step).traces == 1 and gc.isenabled()
