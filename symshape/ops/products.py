@@ -160,8 +160,11 @@ def two_matrices(func: Func, *factors: Argument, **options: Argument) -> Result:
     a, b = factors
     if a.dim() != 2 or b.dim() != 2:
         return NotImplemented
-    is_column = core.any_requires_grad(a, b) and any(map(_is_dynamic_column, factors))
-    return NotImplemented if is_column else a.mm(b)
+    if not (torch.is_grad_enabled() and core.any_requires_grad(a, b)):
+        return a.mm(b)
+    if stacked.suits(a, b) and all(map(_is_plain_matrix, factors)) and not core.any_autocast():
+        return stacked.product(a, b, stacked.A_B)
+    return NotImplemented if any(map(_is_dynamic_column, factors)) else a.mm(b)
 
 
 def _is_one_product(x: Tensor, weight: Tensor, *bias: Tensor) -> bool:

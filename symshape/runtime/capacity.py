@@ -61,7 +61,7 @@ def capacity_of(size: Dim) -> int:
             for variable in scope.used_by(size):
                 if variable.capacity is None:
                     _size_by_value(variable, exact=False)
-            scope.situations.clear()
+            scope.forget_situations()
             found = min(scope.most(size), bucket(peek(size)))
         found = scope.capacities[size] = max(found, 0)
     return found

@@ -101,7 +101,8 @@ class Scope(Knowledge):
         self.failure: CheckError | None = None
         self.capacities: dict[Term, int] = {}
         self.shapes: dict[Sizes, tuple[int, ...]] = {}
-        self.situations: dict[tuple[int, int], tuple[Hashable, ...]] = {}
+        self._situations: dict[tuple[int, int], tuple[Hashable, ...]] = {}
+        self._states: dict[frozenset[str], Hashable] = {}
         self._names: dict[Variable, str] = {}
         self._free: dict[tuple[Site, str, bool], list[int]] = {}
         self._computed: dict[str, dict[Hashable, Any]] = {}
@@ -112,23 +113,33 @@ class Scope(Knowledge):
         super().changed()
         self.capacities.clear()
         self.shapes.clear()
-        self.situations.clear()
+        self.forget_situations()
+
+    def forget_situations(self) -> None:
+        self._situations.clear()
+        self._states.clear()
 
     def situation(self, first: Layout | Term, second: Layout | Term) -> Hashable:
         """One object for these two with all that is known of their symbols, in any scope."""
         key = id(first), id(second)  # a layout's own hash runs in Python
-        found = self.situations.get(key)
+        found = self._situations.get(key)
         if found is None:
-            symbols = first.symbols | second.symbols
+            token = _token(first, second, self._state_of(first.symbols | second.symbols))
+            if len(self._situations) >= _MOST_SITUATIONS:
+                self.forget_situations()
+            found = self._situations[key] = token, first, second
+        return found[0]
+
+    def _state_of(self, symbols: frozenset[str]) -> Hashable:
+        found = self._states.get(symbols)
+        if found is None:
             facts = self.near(symbols)
             names = sorted(symbols.union(*(fact.symbols for fact in facts)))
-            plans = tuple((v.capacity, v.exact, v.is_auto) for v in map(self.variables.get, names))  # type: ignore[union-attr]
+            variables = (self.variables[name] for name in names)
+            paddings = tuple((v.capacity, v.exact, v.is_auto) for v in variables)
             is_usual = self.is_whole(symbols) and not self.failure
-            token = _token(first, second, facts, plans) if is_usual else object()
-            if len(self.situations) >= _MOST_SITUATIONS:
-                self.situations.clear()
-            found = self.situations[key] = token, first, second
-        return found[0]
+            found = self._states[symbols] = _token(facts, paddings) if is_usual else object()
+        return found
 
     def declare(self, variable: Variable) -> tuple[Term, Handle]:
         """Name ``variable`` here. The name lasts as long as the handle."""

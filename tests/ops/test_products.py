@@ -17,7 +17,7 @@ def batch_first(x):
 
 
 def twice(x, weight):
-    hidden = F.linear(batch_first(x), weight)
+    hidden = F.linear(batch_first(x), weight).tanh() / 2
     total = (hidden @ hidden.mT @ hidden).sin().sum()
     return torch.autograd.grad(total, weight, create_graph=True)[0]
 
