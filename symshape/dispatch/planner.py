@@ -72,12 +72,14 @@ class Planner(TorchFunctionMode):
         self, func: Func, types: Types, args: Args = (), kwargs: Kwargs | None = None
     ) -> Result:
         kwargs, name = kwargs or {}, getattr(func, "__name__", "")
-        name = func.__self__.__name__ if name == "__get__" else name  # type: ignore[attr-defined]
+        if is_field := name == "__get__":
+            name = func.__self__.__name__  # type: ignore[attr-defined]
         with core.no_functions():
             result = func(*args, **kwargs)
         if name in _FLAGS:
             self._ask(func, args, kwargs, result)
         elif name not in _METADATA:
+            self.is_spoilt |= is_field and result is None
             self._note(core.without_python(func), args, kwargs, result)
         return result
 

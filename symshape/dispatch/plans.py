@@ -131,7 +131,11 @@ def _describe(values: Iterable[Argument], scope: Scope, key: list, inputs: list)
         elif isinstance(value, Tensor):
             dtype, device = value.dtype, value.device
             if not backend_of(device).has_strides:
-                if dtype.is_complex or core.base_of(value) is not None:
+                if (
+                    dtype.is_complex
+                    or core.base_of(value) is not None
+                    or core.has_symbolic_sizes(value)
+                ):
                     raise _Unplanned
             elif (
                 value.layout is not torch.strided

@@ -61,8 +61,8 @@ def capacity_of(size: Dim) -> int:
             for variable in scope.used_by(size):
                 if variable.capacity is None:
                     _size_by_value(variable, exact=False)
+            found = scope.read_capacities[size] = min(scope.most(size), bucket(peek(size)))
             scope.forget_situations()
-            found = min(scope.most(size), bucket(peek(size)))
         found = scope.capacities[size] = max(found, 0)
     return found
 

@@ -93,20 +93,19 @@ def require(
     if answer is False:
         read_checks()  # the proof may rest on one that failed
         raise error(message)
-    _require_undecided(fact, message, error)
+    # A fact about a value that was read would change capacities from step to step.
+    _require_undecided(fact, message, error, not was_read(fact) or _relates_inputs(fact))
 
 
 @effect
-def _require_undecided(fact: Term, message: str, error: type[Exception]) -> None:
+def _require_undecided(fact: Term, message: str, error: type[Exception], learn: bool) -> None:
     kind = check_error_like(error) if here().options.checks == "immediate" else CheckError
-    # A fact about a value that was read would change capacities from step to step.
-    _check_fact(fact, message, learn=not was_read(fact) or _relates_inputs(fact), kind=kind)
+    _check_fact(fact, message, learn, kind=kind)
 
 
 def _relates_inputs(fact: Term) -> bool:
     """As when two tensors that came from the host have one length, which will be so again."""
-    used = here().scope.used_by(fact)
-    return len(used) > 1 and all(variable.is_auto for variable in used)
+    return len(fact.symbols) > 1 and here().scope.is_auto(fact.symbols)
 
 
 @effect

@@ -100,6 +100,7 @@ class Scope(Knowledge):
         self.has_auto = False  # some variable here is one of `auto`'s
         self.failure: CheckError | None = None
         self.capacities: dict[Term, int] = {}
+        self.read_capacities: dict[Term, int] = {}  # those of them that follow a value
         self.shapes: dict[Sizes, tuple[int, ...]] = {}
         self._situations: dict[tuple[int, int], tuple[Hashable, ...]] = {}
         self._states: dict[frozenset[str], Hashable] = {}
@@ -112,6 +113,7 @@ class Scope(Knowledge):
         no_plan()
         super().changed()
         self.capacities.clear()
+        self.read_capacities.clear()
         self.shapes.clear()
         self.forget_situations()
 
@@ -137,8 +139,9 @@ class Scope(Knowledge):
             names = sorted(symbols.union(*(fact.symbols for fact in facts)))
             variables = (self.variables[name] for name in names)
             paddings = tuple((v.capacity, v.exact, v.is_auto) for v in variables)
+            read = self.read_capacities.items()
             is_usual = self.is_whole(symbols) and not self.failure
-            found = self._states[symbols] = _token(facts, paddings) if is_usual else object()
+            found = self._states[symbols] = _token(facts, paddings, *read) if is_usual else object()
         return found
 
     def declare(self, variable: Variable) -> tuple[Term, Handle]:

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from symshape._compat import backend
 from symshape._compat.core import Argument
-from symshape._effects import no_plan
+from symshape._effects import effect, no_plan
 from symshape.errors import SyncError
 from symshape.runtime import remedies
 from symshape.runtime.checks import Pending, read_checks
@@ -42,6 +42,7 @@ def sync(cause: str, symbols: frozenset[str] = frozenset(), on_host: bool = Fals
     read_checks()
 
 
+@effect
 def note_accelerator() -> None:
     """An op has run on a device that compiles, so reading the CPU's tensors was no sync."""
     context = here()

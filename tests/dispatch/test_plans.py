@@ -165,3 +165,21 @@ def test_the_cache_is_bounded(monkeypatch):
             torch.ones(2).pow(number)
     assert 0 < len(plans._plans) <= 16
     assert len(plans._misses) <= 64
+
+
+@pytest.mark.xla
+def test_a_warm_block_still_tells_the_host_from_the_device():
+    x, count = torch.ones(3).to("xla"), torch.tensor(2.0)
+    for _ in range(3):
+        with symshape.track(strict=True):
+            x.sin()
+            assert count.item() == 2
+
+
+def test_a_capacity_that_follows_a_value_is_not_taken_from_an_earlier_step(device):
+    for count in (17, 17, 17, 31):
+        with symshape.track(padding="bound", scalars=True):
+            size = torch.tensor([count + 0.5]).to(device).long().clamp(min=0).item() * 3
+            torch.zeros(size, device=device)
+            total = torch.ones(size, device=device).sum()
+        assert total.item() == count * 3

@@ -133,7 +133,8 @@ class Padded:
     def zeroed(self, dims: int | Iterable[int]) -> Tensor:
         """``filled(0, dims)``, shared among its consumers, and so never to be handed out."""
         storage, dynamic = getattr(self.source, "_storage", None), self.dynamic(dims)
-        if dynamic and storage and storage.buffer is self.data and storage.is_worth_sharing:
+        is_whole = storage and storage.buffer is self.data and storage.is_worth_sharing
+        if is_whole and not all(here().scope.is_exact(self.sizes[dim]) for dim in dynamic):
             return _zeroed_once(self.data, self.sizes, dynamic)
         return self.filled(0, dynamic)
 
