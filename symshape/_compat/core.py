@@ -79,6 +79,9 @@ set_neg = private("torch._C", "_set_neg")
 swap_tensor_impl = private("torch._C", "_swap_tensor_impl")
 is_functional = private("torch", "_is_functional_tensor")
 to_functional = private("torch", "_to_functional_tensor")
+saved_tensor_hooks = functools.partial(
+    private("torch._C", "_autograd._top_saved_tensors_default_hooks"), False
+)
 current_autograd_node = private("torch._C", "_current_autograd_node")
 _from_functional = private("torch", "_from_functional_tensor")
 _sync_functional = private("torch", "_sync")

@@ -151,6 +151,8 @@ class Steps:
         pairs = itertools.zip_longest(before, now, fillvalue="nothing")
         old, new = next((old, new) for old, new in pairs if old != new)
         cause = f"{name.strip('_')} has {new}, where the step before had {old}"
+        if isinstance(new, _Shape) and str(new) == str(old):
+            cause += " with no padding" if new.is_dynamic else " with padding"
         varies = type(old) is type(new) and isinstance(new, _Shape | int | tuple)
         is_symbolic = "a symbol" in leaves([new]) or (isinstance(new, _Shape) and new.is_dynamic)
         if is_hosts and not (is_symbolic or self.program.had_accelerator):

@@ -47,6 +47,7 @@ class Planner(TorchFunctionMode):
         self._count = len(inputs)
         self._values = list(inputs)  # held, so that their ids stay their own
         self._places = {id(value): at for at, value in reversed(list(enumerate(inputs)))}
+        self._origins: dict[int, object] = {}  # of what effects gave
         self._constants: dict[str, Argument] = {}
         self._questions: list[str] = []
         self._steps: list[str] = []
@@ -85,8 +86,10 @@ class Planner(TorchFunctionMode):
 
     def effect(self, function: Func, args: Args, kwargs: Kwargs) -> Result:
         result = self._aside(function, args, kwargs)
-        if self._places.get(id(result), self._count) < self._count:
-            self.is_spoilt = True  # it may be a coincidence that this is one of the inputs
+        origin = function, [id(x) if isinstance(x, _DATA) else x for x in leaves((args, kwargs))]
+        if id(result) in self._places and self._origins.get(id(result)) != origin:
+            self.is_spoilt = True  # it may be a coincidence that they are one
+        self._origins[id(result)] = origin
         self._note(function, args, kwargs, result)
         return result
 

@@ -154,6 +154,7 @@ class Scope(Knowledge):
                 del self._names[self.variables[name]]
                 self._computed.pop(name, None)
                 self.forget(name)
+                self.changed()  # though it had no facts
             self.variables[name], self._names[variable] = variable, name
             self.has_auto |= variable.is_auto
         handle = variable.handle() if variable.handle else None

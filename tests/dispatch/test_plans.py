@@ -183,3 +183,11 @@ def test_a_capacity_that_follows_a_value_is_not_taken_from_an_earlier_step(devic
             torch.zeros(size, device=device)
             total = torch.ones(size, device=device).sum()
         assert total.item() == count * 3
+
+
+@pytest.mark.parametrize("cut", [lambda x, t: x[t : t + 2], lambda x, t: x[:t], lambda x, t: x[t:]])
+def test_a_name_that_is_taken_again_inherits_nothing(cut, setting):
+    def sums(x, places):
+        return [cut(x, places[at] * 1).sum() for at in range(8)]
+
+    assert_matches_eager(sums, torch.arange(32.0), torch.arange(8), **setting)

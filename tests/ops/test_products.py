@@ -6,6 +6,7 @@ import re
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
 import symshape
@@ -59,6 +60,34 @@ def test_another_mode_sees_torch_s_own_products(device):
     with symshape.track():
         found = count(*(x.to(device) for x in inputs))
     assert found == count(*inputs) > 0
+
+
+@pytest.mark.parametrize(
+    "around",
+    [
+        lambda device: FlopCounterMode(display=False),
+        lambda device: torch.autocast(device, torch.bfloat16),
+    ],
+)
+@pytest.mark.parametrize("is_checkpointed", [False, True])
+def test_a_backward_may_run_under_what_the_forward_did_not(device, around, is_checkpointed):
+    def gradient(x, weight, device):
+        def layer(x):
+            return F.linear(x[x[:, 0] > 0], weight).sin()
+
+        x, weight = x.to(device), weight.to(device).requires_grad_()
+        loss = (checkpoint(layer, x, use_reentrant=False) if is_checkpointed else layer(x)).sum()
+        with around(device):
+            return torch.autograd.grad(loss, weight)[0]
+
+    x, weight = (
+        torch.tensor([[1.3, 2.1], [-3.0, 4.0], [0.7, -1.9]]),
+        torch.tensor([[0.3, 2], [1, 4]]),
+    )
+    with symshape.track(padding="bound"):
+        found = gradient(x, weight.clone(), device)
+    margin = 1e-2 if device == "xla" else 1e-6  # XLA may keep more digits than bfloat16 has
+    torch.testing.assert_close(found.cpu(), gradient(x, weight, "cpu"), rtol=margin, atol=margin)
 
 
 def test_a_static_backward_may_follow_the_block(device):

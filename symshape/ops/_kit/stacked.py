@@ -6,7 +6,6 @@ which closes the gaps between the valid rows. Here the buffers are flattened, ga
 
 from __future__ import annotations
 
-import contextlib
 import math
 
 import torch
@@ -23,7 +22,6 @@ from symshape.dispatch.registry import intercept
 from symshape.dispatch.results import Ordered
 from symshape.layouts.layout import Sizes
 from symshape.runtime.capacity import reserve
-from symshape.runtime.context import is_tracking
 from symshape.tensors.padded.broadcast import agree
 from symshape.tensors.padded.strided import moves_on
 from symshape.tensors.padded.value import Padded
@@ -38,26 +36,31 @@ _op = torch.ops.symshape.product.default
 _CLASSES = {Tensor, torch.nn.Parameter, Tracked, GradTracked}
 
 
+def _is_ours_alone() -> bool:
+    """No other mode has a rule for the op."""
+    return type(core.innermost_dispatch_mode()) is DispatchMode and not is_transformed()
+
+
 def suits(*factors: Tensor) -> bool:
-    """Whether nothing but tracking would meet the op, which no one else has a rule for."""
+    """Not in a checkpoint, which may be recomputed where torch's own op saves other tensors."""
     return (
-        type(core.innermost_dispatch_mode()) is DispatchMode
-        and not is_transformed()
+        _is_ours_alone()
+        and not core.saved_tensor_hooks()
         and all(type(x) in _CLASSES and x.layout is torch.strided for x in factors)
         and not any(x.dtype.is_complex or x.is_nested for x in factors)
     )
 
 
 def product(a: Tensor, b: Tensor, form: str, bias: Tensor | None = None) -> Tensor:
-    if is_tracking():
-        functions = core.no_functions()
-    elif Tracked in (type(a), type(b)):
-        functions = contextlib.nullcontext()
-    else:  # a static backward, after the block
-        return _of_buffers(a, b, bias, form)
     is_recorded = torch.is_grad_enabled() and core.any_requires_grad(a, b, bias)
-    with functions:
+    with core.no_functions():
         return (_Product.apply if is_recorded else _op)(a, b, bias, form)
+
+
+def _by_matmul(a: Tensor, b: Tensor, form: str) -> Tensor:
+    if form == AT_B_SUMMED:
+        a, b = a.flatten(0, -2), b.flatten(0, -2)
+    return (a if form in (A_B, A_BT) else a.mT) @ (b.mT if form == A_BT else b)
 
 
 class _Product(torch.autograd.Function):
@@ -77,8 +80,9 @@ class _Product(torch.autograd.Function):
             factors = (grad, b, A_B), (grad, a, ctx.across)
         else:
             factors = (b, grad, A_BT), (a, grad, A_B)
+        multiply = product if _is_ours_alone() and not core.any_autocast() else _by_matmul
         grads = [
-            product(*f) if wanted else None for f, wanted in zip(factors, ctx.needs_input_grad)
+            multiply(*f) if wanted else None for f, wanted in zip(factors, ctx.needs_input_grad)
         ]
         of_bias = grad.sum(list(range(grad.dim() - 1))) if ctx.needs_input_grad[2] else None
         return *grads, of_bias, None

@@ -153,7 +153,7 @@ def read(home: Layout, buffer: Tensor, view: Layout, is_shared: bool = False) ->
     window = _window(home, buffer, view, shape)
     moves = cuts.moves(home, buffer.shape, window) if window else None
     if moves is None:
-        gather = _gathered_once if is_shared and view.symbols else _gathered
+        gather = _gathered_once if is_shared and view.is_dynamic else _gathered
         return gather(home, buffer, view, shape)
     ops = moves_on(buffer.device)
     for name, arguments in moves:
