@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import functools
 import operator
 import types
 from collections.abc import Callable, MutableMapping
@@ -11,7 +12,7 @@ import torch
 from torch import Tensor
 
 from symshape._compat import backend, core
-from symshape._compat.core import Argument, Result
+from symshape._compat.core import Argument, Func, Result
 from symshape.errors import SymShapeError
 from symshape.ops._kit.inputs import with_sizes
 from symshape.runtime.context import active, refusal, untracked, using
@@ -32,27 +33,28 @@ def _map_tensors(function: Callable[[Tensor], Result], tree: Argument) -> Result
 
     An object that holds no tensor stays the very object that it is.
     """
-    seen: dict[int, tuple[Argument, Argument]] = {}  # each object, with what it became
+    return core.tree_map(functools.partial(_mapped, function, {}), tree)
 
-    def visit(value: Argument) -> Result:
-        if isinstance(value, Tensor):
-            return function(value)
-        if id(value) in seen:
-            return seen[id(value)][1]
-        parts, seen[id(value)] = _parts(value), (value, value)
-        mapped = {key: core.tree_map(visit, part) for key, part in parts.items()}
-        if all(map(operator.is_, core.tree_leaves(mapped), core.tree_leaves(parts))):
-            return value
-        rebuilt = copy.copy(value)
-        for key, part in mapped.items():
-            if isinstance(value, MutableMapping):
-                rebuilt[key] = part
-            else:
-                object.__setattr__(rebuilt, key, part)  # it may be frozen
-        seen[id(value)] = value, rebuilt
-        return rebuilt
 
-    return core.tree_map(visit, tree)
+def _mapped(function: Func, seen: dict[int, tuple[Argument, Argument]], value: Argument) -> Result:
+    """``seen`` has each object, with what it became. A closure would keep them in a cycle."""
+    if isinstance(value, Tensor):
+        return function(value)
+    if id(value) in seen:
+        return seen[id(value)][1]
+    parts, seen[id(value)] = _parts(value), (value, value)
+    visit = functools.partial(_mapped, function, seen)
+    mapped = {key: core.tree_map(visit, part) for key, part in parts.items()}
+    if all(map(operator.is_, core.tree_leaves(mapped), core.tree_leaves(parts))):
+        return value
+    rebuilt = copy.copy(value)
+    for key, part in mapped.items():
+        if isinstance(value, MutableMapping):
+            rebuilt[key] = part
+        else:
+            object.__setattr__(rebuilt, key, part)  # it may be frozen
+    seen[id(value)] = value, rebuilt
+    return rebuilt
 
 
 def _parts(value: Argument) -> dict[Argument, Argument]:

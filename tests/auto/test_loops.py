@@ -15,21 +15,7 @@ from tests.cases import detectors, libraries, loops
 
 pytestmark = pytest.mark.xla
 
-# Those of `loops.ON_DEVICE` that have their rules.
-ENABLED = [
-    # Detection
-    *("suppress_and_align", "two_stage_detector"),
-    # Sequences and experts
-    "lstm_over_a_varying_length",
-    "packed_sequences",
-    "sequences_split_and_padded",
-    "default_mixture_of_experts",
-    # Images
-    "resized_images",
-]
-WAITING = loops.ON_DEVICE.difference(ENABLED)
-LOOPS = {name: loop for name, loop in loops.CASES.items() if name not in WAITING}
-LOOPS |= libraries.CASES | detectors.CASES
+LOOPS = loops.CASES | libraries.CASES | detectors.CASES
 del LOOPS["trainer"]  # which takes XLA wherever it finds it, so its oracle needs a process
 ON_DEVICE = {*loops.ON_DEVICE, *libraries.ON_DEVICE, *detectors.CASES}
 LONG = {*libraries.CASES, *detectors.CASES, "two_stage_detector", "default_mixture_of_experts"}

@@ -2,8 +2,10 @@
 
 import collections
 import dataclasses
+import gc
 import os
 import types
+import weakref
 
 import pytest
 import torch
@@ -170,3 +172,15 @@ def test_no_length_compiles_again_not_even_one_row(is_there):
             torch.nn.functional.cross_entropy(scores, labels).backward()
         compiles.append(counts.compiles)
     assert compiles[1:] == [0, 0, 0]
+
+
+def test_a_mapping_s_tensors_go_with_it_and_wait_for_no_collection():
+    gc.disable()
+    try:
+        with track():
+            batch = dynamic(collections.UserDict(ids=torch.ones(2, 5)), dim=1, max=8)
+        ids = weakref.ref(batch["ids"])
+        del batch
+        assert ids() is None
+    finally:
+        gc.enable()
