@@ -6,6 +6,7 @@ import re
 import sys
 import traceback
 import warnings
+from collections import Counter
 
 import torch
 from torch.utils._pytree import tree_leaves, tree_map
@@ -53,7 +54,7 @@ class Run:
 
     def __init__(self, case, setting, tracked, backward=True):
         self.seen, self.errors, self.syncs = {}, {}, {"forward": [], "backward": []}
-        self.setting, self.unreported = setting, []
+        self.setting, self.unreported, self._counts = setting, [], Counter()
         highest = 2 if setting.subject == "second derivatives" else 1
         for order in (highest, 0) if backward else (0,):
             try:
@@ -64,8 +65,9 @@ class Run:
                 self.errors["backward" if order else "forward"] = error
 
     def _note_syncs(self, phase, trace):
-        earlier = len(self.syncs["forward"]) if phase == "backward" else 0
-        reported = [sync.cause for sync in trace.syncs[earlier:]] if trace else []
+        """A line that syncs again for the same cause adds to its record's count."""
+        counts = Counter({(s.site, s.cause): s.count for s in trace.syncs} if trace else {})
+        reported, self._counts = [cause for _, cause in counts - self._counts], counts
         reads = _xla_reads() if self.setting.device == "xla" else []
         self.syncs[phase] = reported
         if trace and not reported:
