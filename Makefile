@@ -12,7 +12,7 @@ PYTEST := $(BIN)/pytest -q -n 2 --dist worksteal
 
 export PJRT_DEVICE ?= CPU
 
-.PHONY: demo test test-long test-cuda lint bench conformance zoo fuzz test-latest test-latest-core test-torch-2.13
+.PHONY: demo test test-long lint bench conformance zoo fuzz test-latest test-latest-core test-torch-2.13
 
 $(VENV)/.installed: pyproject.toml
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
@@ -71,7 +71,3 @@ test-latest-core: $(LATEST)/.installed
 		$(LATEST)/bin/python -m pytest -q -m "not xla" tests/test_pytest_plugin.py
 
 test-torch-2.13: test-latest
-
-# Needs a GPU. Without one no test is collected, which pytest reports as a failure.
-test-cuda: $(LATEST)/.installed
-	$(LATEST)/bin/pytest -q -n auto --maxprocesses 12 -m cuda

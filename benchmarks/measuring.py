@@ -10,19 +10,18 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+import torch_xla
+from torch_xla.core.xla_model import wait_device_ops
+from torch_xla.debug import metrics
+
 
 def finish() -> None:
     """End a step on XLA, and wait until it has run."""
-    import torch_xla
-    from torch_xla.core.xla_model import wait_device_ops
-
     torch_xla.sync()
     wait_device_ops()
 
 
 def compiles() -> int:
-    from torch_xla.debug import metrics
-
     return (metrics.metric_data("CompileTime") or [0])[0]
 
 

@@ -10,6 +10,7 @@ import sys
 from collections.abc import Callable
 
 import torch
+import torch_xla
 
 import symshape
 from benchmarks.measuring import Ratio, Times, finish, peak_bytes, print_table
@@ -123,8 +124,6 @@ def run() -> dict[str, Ratio]:
 
 
 if __name__ == "__main__":
-    import torch_xla
-
     chosen = next(w for w in WORKLOADS if w.name == sys.argv[1])
     torch_xla.device()
     try:

@@ -1,7 +1,7 @@
 """Devices and paddings for the tests.
 
 Where torch_xla has a wheel, the XLA tests fail without it. They are left out only elsewhere, or
-by ``-m "not xla"``. The CUDA tests are collected only where there is a GPU.
+by ``-m "not xla"``.
 """
 
 import os
@@ -10,16 +10,10 @@ import platform
 import pytest
 import torch
 
-from tests.devices import HAS_CUDA, cuda_settings, on_cuda
-
 os.environ.setdefault("PJRT_DEVICE", "CPU")
 pytest_plugins = ["pytester"]
 
 HAS_XLA_WHEEL = (platform.system(), platform.machine()) == ("Linux", "x86_64")
-
-collect_ignore = [] if HAS_CUDA else ["cuda"]
-if HAS_CUDA:  # TF32 keeps too few bits for a comparison with the CPU
-    torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = False
 
 
 def pytest_collection_modifyitems(items):
@@ -37,23 +31,22 @@ def pytest_collection_finish(session):
         torch_xla.device()
 
 
-@pytest.fixture(params=["cpu", pytest.param("xla", marks=pytest.mark.xla), *on_cuda("cuda")])
+@pytest.fixture(params=["cpu", pytest.param("xla", marks=pytest.mark.xla)])
 def device(request):
     return request.param
 
 
 @pytest.fixture(
     params=[
-        pytest.param({"device": "cpu", "padding": "exact"}, id="exact"),
-        pytest.param({"device": "cpu", "padding": "bound"}, id="bound"),
-        pytest.param({"device": "cpu", "padding": "bucket"}, id="bucket"),
-        pytest.param({"device": "xla", "padding": "auto"}, id="xla", marks=pytest.mark.xla),
-        *cuda_settings(),
+        pytest.param(("cpu", "exact"), id="exact"),
+        pytest.param(("cpu", "bound"), id="bound"),
+        pytest.param(("cpu", "bucket"), id="bucket"),
+        pytest.param(("xla", "auto"), id="xla", marks=pytest.mark.xla),
     ]
 )
 def setting(request):
     """``device`` and ``padding``, as keyword arguments for ``assert_matches_eager``."""
-    return dict(request.param)
+    return dict(zip(("device", "padding"), request.param))
 
 
 @pytest.fixture

@@ -33,7 +33,6 @@ class Backend:
     clamps_indices: bool = False  # out of range, a read is clamped and a write is dropped
     sorts_by_bits: bool = False  # so -0 comes below 0, and some NaNs come first
     has_float64: bool = True  # if not, its tensors of that dtype hold fewer bits
-    flattens_rnn_weights: bool = False  # its kernel finds them all through the first one's storage
     lacking: frozenset[str] = frozenset()
 
     def lacks(self, name: str) -> bool:
@@ -87,7 +86,6 @@ _LACKING_ON_XLA = frozenset(
 
 EAGER = Backend()
 _BACKENDS = {
-    "cuda": Backend(flattens_rnn_weights=True),
     "meta": Backend(has_values=False),
     "xla": Backend(
         compiles_per_shape=True,

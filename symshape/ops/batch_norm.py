@@ -66,10 +66,7 @@ def _on_device(op: OpOverload, x: Tensor, *args: Argument) -> Result:
     return results
 
 
-@intercept(
-    *(aten.native_batch_norm.default, aten._native_batch_norm_legit.default),
-    *(aten.cudnn_batch_norm.default, aten.miopen_batch_norm.default),
-)
+@intercept(aten.native_batch_norm.default, aten._native_batch_norm_legit.default)
 def with_running_statistics(op: OpOverload, x: Tensor, *args: Argument) -> Result:
     """Its schema may hide that it writes, so running statistics are stored here."""
     tensors, rest = (x, *args[:4]), args[4:]
@@ -79,8 +76,7 @@ def with_running_statistics(op: OpOverload, x: Tensor, *args: Argument) -> Resul
         return NotImplemented
     data: list[Argument] = [t if t is None else unwrap(t).data for t in tensors]
     running = [t.clone() for t in data[3:]]
-    kernel = op if info_of(op).keeps_statistics else aten.native_batch_norm.default
-    results = _on_device(kernel, *data[:3], *running, *rest)
+    results = _on_device(aten.native_batch_norm.default, *data[:3], *running, *rest)
     for kept, new in zip(tensors[3:], running):
         store(kept, new)
     return finish(Call(info_of(op), (*tensors, *rest), {}), results)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import warnings
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -12,14 +11,14 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from symshape._compat import autocast, backend
-from symshape._compat.backend import backend_of, unobserved
+from symshape._compat.backend import unobserved
 from symshape._compat.core import Argument, Func, Result
 from symshape._compat.hooks import hook
 from symshape._compat.trees import map_values, tensors_in
 from symshape.ops._kit.broadcasting import shared_size
 from symshape.ops._kit.buffers import at_capacity, cut_to, resize
 from symshape.ops._kit.cells import recur
-from symshape.ops._kit.composite import composite_with_func
+from symshape.ops._kit.composite import composite_with_func, dynamic_or_lacking
 from symshape.ops._kit.packing import Grid
 from symshape.runtime.capacity import capacities_of
 from symshape.runtime.checks import require
@@ -107,46 +106,34 @@ def _scanned(
     given = tuple(y.dtype for y in (x, stack.params[0], *state))
     if low is None and len(set(given)) == 1:
         return stack.scan(func, x, active, state)
-    device = backend.CPU if backend.lacks(x.device, "rnn") else x.device
-    projects = state[0].shape != state[-1].shape
-    dtypes = _eagers_dtypes(func, device, low, given, projects, is_packed)
+    dtypes = _eagers_dtypes(func, low, given, state[0].shape != state[-1].shape, is_packed)
     return list(map(Tensor.to, stack.scan(func, x, active, state), dtypes))
 
 
 @functools.cache
 def _eagers_dtypes(
     func: Func,
-    device: torch.device,
     low: torch.dtype | None,
     given: tuple[torch.dtype, ...],
     projects: bool,
     is_packed: bool,
 ) -> list[torch.dtype]:
-    """They depend on the kernel that ``device`` picks, so it is asked, and may refuse them."""
+    """They depend on the kernel that the CPU picks, so it is asked. It raises if they are wrong."""
     gates, width = 2 * {"lstm": 4, "gru": 3}.get(func.__name__, 1), 1 if projects else 2
-    casting = torch.autocast(device.type, low, low is not None)
-    with unobserved(), casting, device, warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # cuDNN's, that the weights are not in one block
+    with unobserved(), torch.autocast("cpu", low, low is not None), backend.CPU:
         x = torch.zeros(1, 1, 1, dtype=given[0])
         hx = _as_given([torch.zeros(1, 1, n, dtype=t) for n, t in zip((width, 2), given[2:])])
         shapes = [(gates, 1), (gates, width), *[(1, 2)] * projects]
         weights = [torch.zeros(shape, dtype=given[1]) for shape in shapes]
         stack = _Stack(weights, False, 1, 0.0, False, False)
-        sizes = torch.tensor([1], device=backend.CPU)
-        args = (x[0], sizes, hx, *stack) if is_packed else (x, hx, *stack, False)
+        args = (x[0], torch.tensor([1]), hx, *stack) if is_packed else (x, hx, *stack, False)
         return [y.dtype for y in func(*args)]
-
-
-def _lacks_kernel(x: Tensor) -> bool:
-    """A graph cannot follow weights that are reached through their storage."""
-    traits = backend_of(x.device)
-    return traits.lacks("rnn") or (traits.flattens_rnn_weights and here().is_recorded)
 
 
 def _has_own_kernel(x: Tensor, *sizes: Size) -> bool:
     """Whether the device's will do, which takes every step for a true one."""
     is_exact = all(here().scope.is_exact(to_term(size)) for size in sizes)
-    return is_exact and not _lacks_kernel(x)
+    return is_exact and not backend.lacks(x.device, "rnn")
 
 
 def _as_given(state: Sequence[Tensor]) -> Tensor | Sequence[Tensor]:
@@ -184,7 +171,7 @@ def _packed(func: Func, data: Tensor, batch_sizes: Tensor, hx: Argument, stack: 
     return output, *(cut_to(y, [len(y), grid.batch]) for y in state)
 
 
-@composite_with_func(*_KINDS, when=lambda x: is_dynamic(x) or _lacks_kernel(x))
+@composite_with_func(*_KINDS, when=dynamic_or_lacking("rnn"))
 def layers(func: Func, input: Tensor, *rest: Argument) -> Result:
     """torch's two overloads differ in where the state comes, and in the input's rank."""
     is_packed = not isinstance(rest[2], int)

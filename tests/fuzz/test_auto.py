@@ -13,7 +13,6 @@ import pytest
 import torch
 
 import symshape
-from tests.devices import on_cuda
 from tests.fuzz import programs
 from tests.support import plans_at_once, xla_counts
 
@@ -111,11 +110,7 @@ def check(lines, steps, device, padding):
 
 @pytest.mark.parametrize(
     ("device", "quick", "full"),
-    [
-        ("cpu", 60, 2000),
-        pytest.param("xla", 4, 200, marks=pytest.mark.xla),
-        *on_cuda("cuda", 60, 2000),
-    ],
+    [("cpu", 60, 2000), pytest.param("xla", 4, 200, marks=pytest.mark.xla)],
 )
 @pytest.mark.parametrize("half", [0, 1])
 def test_random_programs_match_eager_as_their_sizes_change(device, quick, full, half):

@@ -11,7 +11,6 @@ import pytest
 import torch
 
 import symshape
-from tests.devices import on_cuda
 from tests.fuzz import programs, test_auto
 from tests.fuzz.test_auto import data, outline
 
@@ -65,11 +64,7 @@ def run(source, calls, device, capture):
 
 @pytest.mark.parametrize(
     ("device", "quick", "full"),
-    [
-        ("cpu", 40, 5000),
-        pytest.param("xla", 2, 300, marks=pytest.mark.xla),
-        *on_cuda("cuda", 40, 2000),
-    ],
+    [("cpu", 40, 5000), pytest.param("xla", 2, 300, marks=pytest.mark.xla)],
 )
 @pytest.mark.parametrize("half", [0, 1])
 def test_random_programs_match_eager_when_replayed(device, quick, full, half):

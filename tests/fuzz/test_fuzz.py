@@ -15,7 +15,6 @@ from hypothesis import HealthCheck, Phase, given, seed, settings
 from hypothesis import strategies as st
 
 import symshape
-from tests.devices import on_cuda
 from tests.fuzz import programs
 from tests.support import plans_at_once, unplanned_ops
 
@@ -112,8 +111,6 @@ def check(writer, early, device, padding):
             programs.view_chain, "xla", 40, 500, marks=[pytest.mark.xla, pytest.mark.core]
         ),
         pytest.param(programs.whole_program, "xla", 25, 500, marks=pytest.mark.xla),
-        *on_cuda(programs.view_chain, "cuda", 400, 5000),
-        *on_cuda(programs.whole_program, "cuda", 300, 5000),
     ],
 )
 def test_random_programs_match_eager(generate, device, quick, full):

@@ -3,7 +3,6 @@
 import pytest
 import torch
 
-from tests.devices import in_each_eager_setting
 from tests.ops.support import ONE, SOME, Case, check, table
 from tests.support import assert_matches_eager
 
@@ -39,10 +38,10 @@ CASES = {
 
 
 @table(CASES)
-@in_each_eager_setting
-def test_matches_eager_with_no_sync(case, setting):
+@pytest.mark.parametrize("padding", ["exact", "bound", "bucket"])
+def test_matches_eager_with_no_sync(case, padding):
     case.selections = (SOME, ONE)
-    check(case, setting)
+    check(case, {"device": "cpu", "padding": padding})
 
 
 @pytest.mark.long

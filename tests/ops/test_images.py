@@ -6,7 +6,6 @@ import torch.nn.functional as F
 
 import symshape
 from symshape.testing import assert_matches_eager
-from tests.devices import in_each_eager_setting
 from tests.ops.support import Case, check, table
 
 
@@ -74,9 +73,9 @@ QUICK = ("bilinear", "patches", "whole windows", "spectrogram")
 
 
 @table(CASES)
-@in_each_eager_setting
-def test_matches_eager_with_no_sync(case, setting):
-    check(case, setting)
+@pytest.mark.parametrize("padding", ["exact", "bound", "bucket"])
+def test_matches_eager_with_no_sync(case, padding):
+    check(case, {"device": "cpu", "padding": padding})
 
 
 @pytest.mark.xla

@@ -5,7 +5,6 @@ import torch
 
 import symshape
 from symshape.testing import assert_matches_eager
-from tests.devices import in_each_eager_setting
 from tests.ops.support import ONE, SOME, Case, check, table
 
 
@@ -64,9 +63,9 @@ CASES = {
 
 
 @table(CASES)
-@in_each_eager_setting
-def test_matches_eager_with_no_sync(case, setting):
-    check(case, setting)
+@pytest.mark.parametrize("padding", ["exact", "bound", "bucket"])
+def test_matches_eager_with_no_sync(case, padding):
+    check(case, {"device": "cpu", "padding": padding})
 
 
 @pytest.mark.parametrize("padding", ["exact", "bound", "bucket"])

@@ -8,7 +8,6 @@ from torch.nn.modules.rnn import GRU
 from torch.nn.utils import rnn
 
 import symshape
-from tests.devices import cuda_settings
 from tests.ops.support import Case, check, table
 from tests.support import assert_matches_eager, xla_counts
 
@@ -24,7 +23,6 @@ in_each_setting = pytest.mark.parametrize(
             id="xla",
             marks=[pytest.mark.xla, pytest.mark.long],
         ),
-        *cuda_settings(),
     ],
 )
 

@@ -7,7 +7,6 @@ import torch
 import transformers as hf
 
 import symshape
-from tests.devices import in_each_eager_setting
 from tests.support import xla_counts
 
 VOCABULARY = 50
@@ -89,15 +88,15 @@ def step(model, batch, dim, device, padding):
     return loss
 
 
-@in_each_eager_setting
+@pytest.mark.parametrize("padding", ["exact", "bound", "bucket"])
 @pytest.mark.parametrize("name", MODELS)
-def test_model_matches_eager_on_an_eager_device(name, setting):
+def test_model_matches_eager_on_the_cpu(name, padding):
     torch.manual_seed(0)
     reference = MODELS[name]()
-    model = copy.deepcopy(reference).to(setting["device"])
+    model = copy.deepcopy(reference)
     for length in (11, 7):
         batch, dim = batch_for(name, length)
-        assert_same_step(model, reference, step(model, batch, dim, **setting), batch)
+        assert_same_step(model, reference, step(model, batch, dim, "cpu", padding), batch)
 
 
 @pytest.mark.xla

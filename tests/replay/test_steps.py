@@ -13,7 +13,6 @@ from torch.optim import lr_scheduler
 import symshape
 from tests.cases import loops
 from tests.cases.workloads import WORKLOADS
-from tests.devices import on_cuda
 from tests.support import xla_counts
 
 OPTIMIZERS = [
@@ -62,8 +61,7 @@ def _check_optimizer(device, *args, **options):
 
 @pytest.mark.parametrize("name", OPTIMIZERS)
 @pytest.mark.parametrize(
-    "where",
-    ["cpu", pytest.param("xla", marks=[pytest.mark.xla, pytest.mark.long]), *on_cuda("cuda")],
+    "where", ["cpu", pytest.param("xla", marks=[pytest.mark.xla, pytest.mark.long])]
 )
 def test_every_optimizer_with_a_schedule_clipping_and_accumulation(name, where):
     _check_optimizer(where, name)
@@ -79,9 +77,8 @@ def test_every_optimizer_with_a_schedule_clipping_and_accumulation(name, where):
         ("SGD", "cycle", {"momentum": 0.9, "nesterov": True, "foreach": True}),
     ],
 )
-@pytest.mark.parametrize("where", ["cpu", *on_cuda("cuda")])
-def test_options_of_optimizers(name, schedule, options, where):
-    _check_optimizer(where, name, schedule, **options)
+def test_options_of_optimizers(name, schedule, options):
+    _check_optimizer("cpu", name, schedule, **options)
 
 
 def _pooled(x, weights):
@@ -180,8 +177,7 @@ def _stepper(model, loss_of, runs):
 
 @pytest.mark.parametrize("make", [_llama, _graph_network])
 @pytest.mark.parametrize(
-    "where",
-    ["cpu", pytest.param("xla", marks=[pytest.mark.xla, pytest.mark.long]), *on_cuda("cuda")],
+    "where", ["cpu", pytest.param("xla", marks=[pytest.mark.xla, pytest.mark.long])]
 )
 def test_a_library_s_model_trains_on_varying_sizes(make, where):
     torch.manual_seed(0)
