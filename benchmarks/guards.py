@@ -22,6 +22,7 @@ def run() -> dict[str, float]:
         """With nothing launched, so that the device's time flatters nothing."""
         step()
         model.zero_grad()
+        bytearray(1 << 14)  # glibc merges the freed graph at the next large allocation
 
     captured = capture(step)
     captured()
@@ -32,7 +33,7 @@ def run() -> dict[str, float]:
     def guards() -> None:
         assert not isinstance(traces.programs[0].check([], captured._varying), str)
 
-    time = interleaved({"the guards": guards, "tracing the step lazily": traced}, 15)
+    time = interleaved({"the guards": guards, "tracing the step lazily": traced}, 41)
     print_table((f"{MODULES:,} modules", "ms"), [(k, v * 1e3) for k, v in time.items()])
     return {"guards / lazy step": time["the guards"] / time["tracing the step lazily"]}
 

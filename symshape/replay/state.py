@@ -5,7 +5,7 @@ from __future__ import annotations
 import collections
 import itertools
 import operator
-from collections.abc import Callable, Hashable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sized
 from typing import NamedTuple, TypeAlias
 
 from torch import Tensor
@@ -38,6 +38,12 @@ def _pairs(old: Argument, new: Argument) -> Iterator[tuple[Argument, Argument]]:
 
 def _rebuilt(like: Argument, leaves: Iterator[Argument]) -> Argument:
     return tuple(_rebuilt(item, leaves) for item in like) if type(like) is tuple else next(leaves)
+
+
+def _sized(box: Box) -> Sized:
+    """A model has some 15 tables a module, and a view of each would double the memory read."""
+    is_plain = type(box.owner) in (dict, collections.OrderedDict)
+    return box.owner if is_plain else box.views[0]
 
 
 class Varying:
@@ -106,22 +112,23 @@ class Guard:
         self._names = None if walk.reflects else walk.names
         self._inputs = set(state._stand_ins)
         self._singles = [box for box in walk.boxes if isinstance(box, Single)]
-        self._sized = [box.views[0] for box in walk.boxes if box.views]
-        self._sizes = list(map(len, self._sized))
+        self._empty = [_sized(box) for box in walk.boxes if box.views and not box.was]
         filled = [box for box in walk.boxes if box.views and box.was]
+        self._sized = list(map(_sized, filled))
+        self._sizes = list(map(len, self._sized))
         self._views = [view for box in filled for view in box.views]
         self._readers = [box.get for box in self._singles]
         self._owners = [box for box in filled for view in box.views for _ in view] + self._singles
-        self._was = self._contents()
+        self._was = list(self._contents())
         held = (x for box in walk.boxes for value in box.was.values() for x in _leaves(value))
         self._places = collections.Counter(id(x) for x in held if id(x) in used)
 
-    def _contents(self) -> list[object]:
-        return [*itertools.chain.from_iterable(self._views), *[read() for read in self._readers]]
+    def _contents(self) -> Iterator[object]:
+        return itertools.chain(*self._views, [read() for read in self._readers])
 
     def _changes(self) -> list[Change]:
         suspects: Iterable[Box] = self._boxes
-        if list(map(len, self._sized)) == self._sizes:
+        if not any(self._empty) and list(map(len, self._sized)) == self._sizes:
             differ = map(operator.is_not, self._contents(), self._was)
             suspects = dict.fromkeys(itertools.compress(self._owners, differ))
         return [change for box in suspects for change in box.changes()]
