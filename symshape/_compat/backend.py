@@ -60,6 +60,7 @@ _LACKING_ON_XLA = frozenset(
         "factorizations",  # QR and LU
         "gaussian_nll_loss",  # reads the device, to check the variance
         *("cumsum", "cumprod"),  # accumulate booleans as booleans, and cannot compile if empty
+        "empty tensors",  # `roll` of one kills the process, and `gather` and `logsumexp` assert
         "scatter",  # is unsafe on a TPU, and spreads a number over its input and not its index
         *("div", "floor_divide"),  # take integers through float32
         "complex abs",  # keeps the complex dtype

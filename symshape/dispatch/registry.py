@@ -81,6 +81,11 @@ def where_lacking(call: Call) -> bool:
     return call.backend.lacks((call.info.functional or call.info).name)
 
 
+def where_empty(call: Call) -> bool:
+    """For ``always=``: so do empty ones, on a backend whose kernel fails on them."""
+    return call.backend.lacks("empty tensors") and not all(x.numel() for x in call.tensors)
+
+
 def rule(*ops: Argument, symbolic: bool = False, always: Test | None = None) -> Callable[[H], H]:
     """A padded rule, ``f(op, *args, **kwargs)``, with each tensor as a ``Padded``.
 

@@ -50,7 +50,7 @@ def nll_loss_forward(
     ignored = target.data == ignore
     labels = target.data.masked_fill(ignored, 0)
     scale = (~ignored).to(x.dtype) if weight is None else weight[labels].masked_fill(ignored, 0)
-    picked = safe.with_an_entry(x, [1]).gather(1, labels.unsqueeze(1)).squeeze(1)
+    picked = safe.gather(safe.with_an_entry(x, [1]), 1, labels.unsqueeze(1)).squeeze(1)
     losses = (-picked * scale).masked_fill(ignored, 0)
     if reduction == NONE:
         return target.like(losses), scale.new_zeros(())

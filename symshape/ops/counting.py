@@ -37,7 +37,8 @@ def _runs(
     size, length = rows.sizes[0], len(rows.data)
     if ranking is not None:
         rows = rows.like(take_rows(rows.data, 0, ranking))
-    differs = rows.like(rows.data != rows.data.roll(1, 0)).filled(False, range(1, rows.ndim))
+    before = torch.cat([rows.data[-1:], rows.data[:-1]])  # XLA's roll dies on an empty buffer
+    differs = rows.like(rows.data != before).filled(False, range(1, rows.ndim))
     differs = differs.any(1) if rows.ndim > 1 else differs
     starts = Padded(differs | (backend.indices(length, rows.device) == 0), (size,)).filled(False)
     high = size if most == math.inf else simplify(minimum(size, most))

@@ -12,7 +12,13 @@ from symshape._compat.backend import floor_divide, lacks
 from symshape._compat.core import Argument, OpOverload
 from symshape._compat.names import aten
 from symshape.dispatch.call import Call
-from symshape.dispatch.registry import decompose_as_torch_does, decomposition, rule, where_lacking
+from symshape.dispatch.registry import (
+    decompose_as_torch_does,
+    decomposition,
+    rule,
+    where_empty,
+    where_lacking,
+)
 from symshape.layouts.views import wrap_dim
 from symshape.ops._kit.broadcasting import broadcast_to, common_sizes
 from symshape.ops._kit.composite import composite
@@ -64,7 +70,7 @@ def _covering(data: Tensor, index: Tensor, dim: int) -> Tensor:
     return fit(data, [n if d == dim else max(n, m) for d, (n, m) in pairs])
 
 
-@rule(aten.gather.default)
+@rule(aten.gather.default, always=where_empty)
 def gather(op: OpOverload, x: Padded, dim: int, index: Padded, **options: Argument) -> Padded:
     if not x.ndim or not index.ndim:
         return NotImplemented
@@ -73,7 +79,7 @@ def gather(op: OpOverload, x: Padded, dim: int, index: Padded, **options: Argume
         return index.like(x.data.new_zeros(index.data.shape))
     _require_within(index, x, dim)
     rows = safe.for_reading(index, x, dim)
-    return index.like(_covering(safe.with_an_entry(x, [dim]), rows, dim).gather(dim, rows))
+    return index.like(safe.gather(_covering(safe.with_an_entry(x, [dim]), rows, dim), dim, rows))
 
 
 _IDENTITIES = {"amax": lowest, "amin": highest, "prod": lambda _: 1}

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from symshape._compat.core import Argument, Func, OpOverload
 from symshape._compat.names import aten
-from symshape.dispatch.registry import decompose_as_torch_does, function, rule
+from symshape.dispatch.registry import decompose_as_torch_does, function, rule, where_empty
 from symshape.layouts.views import wrap_dim
 from symshape.ops._kit.moving import moved, places_of
 from symshape.ops._kit.ranges import keeps_range
@@ -34,7 +34,7 @@ def flip(op: OpOverload, x: Padded, dims: Sequence[int]) -> Padded:
     return x
 
 
-@rule(aten.roll.default, symbolic=True)
+@rule(aten.roll.default, symbolic=True, always=where_empty)
 def roll(op: OpOverload, x: Padded, shifts: Sequence[Dim], dims: Sequence[int] = ()) -> Padded:
     if not dims and len(shifts) == 1:
         flat = strided.reshape(x, (product(x.sizes),))

@@ -13,7 +13,13 @@ from symshape._compat.core import Argument, Func, OpOverload, Result
 from symshape._compat.names import aten
 from symshape._compat.trees import map_values, tensors_in
 from symshape.dispatch.call import Call
-from symshape.dispatch.registry import annotation, decompose_as_torch_does, decomposition, rule
+from symshape.dispatch.registry import (
+    annotation,
+    decompose_as_torch_does,
+    decomposition,
+    rule,
+    where_empty,
+)
 from symshape.layouts.views import wrap_dim
 from symshape.ops._kit.buffers import at_capacity, cut_to
 from symshape.ops._kit.composite import composite, is_dynamic_with_gradient
@@ -113,14 +119,14 @@ def nanmean(
     return input.float().nanmean(dim, keepdim).to(input.dtype) if dtype is None else NotImplemented
 
 
-@rule(aten.logsumexp.default)
+@rule(aten.logsumexp.default, always=where_empty)
 def logsumexp(op: OpOverload, x: Padded, dim: Dims, keepdim: bool = False) -> Padded:
     dims = reduced_dims(x, dim)
     if x.dtype.is_complex:
         return NotImplemented
-    if not x.data.numel():
-        return Padded(op(x.data, dim, keepdim), reduced_sizes(x, dims, keepdim))
     dtype = torch.result_type(x.data, 1.0)
+    if not x.data.numel():
+        return Padded(x.data.to(dtype).sum(dims, keepdim).log(), reduced_sizes(x, dims, keepdim))
     data = x.like(widened(x.data.to(dtype))).filled(-math.inf, dims)
     peak = data.amax(dims, keepdim=True)
     peak = peak.masked_fill(peak.abs() == math.inf, 0)  # XLA's own gives NaN for a row of -inf

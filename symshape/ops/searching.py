@@ -12,6 +12,7 @@ from symshape._compat.names import aten
 from symshape.dispatch.registry import annotation, decomposition, rule, where_lacking
 from symshape.ops._kit.ranges import most_entries
 from symshape.tensors.known import Values
+from symshape.tensors.padded import indices as safe
 from symshape.tensors.padded.broadcast import agree
 from symshape.tensors.padded.value import Padded
 
@@ -39,12 +40,12 @@ def searchsorted(
         keys, x = keys.resized((*batch, keys.sizes[-1])), x.resized((*batch, x.sizes[-1]))
     table, length = keys.data, keys.data.shape[-1]
     if sorter is not None:
-        table = table.gather(-1, sorter.resized(keys.sizes).filled(0))
+        table = safe.gather(table, -1, sorter.resized(keys.sizes).filled(0))
     values = x.data.reshape(-1) if keys.ndim == 1 else x.data
     found = torch.zeros_like(values, dtype=torch.int64)
     for bit in reversed(range(length.bit_length())):
         trial = found + (1 << bit)
-        key = table.gather(-1, (trial - 1).clamp(max=length - 1))
+        key = safe.gather(table, -1, (trial - 1).clamp(max=length - 1))
         stops = key > values if right or side == "right" else key >= values
         found = torch.where(stops | (trial > keys.count([-1])), found, trial)
     return x.like(found.reshape(x.data.shape).to(torch.int32 if out_int32 else torch.int64))

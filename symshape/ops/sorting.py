@@ -18,6 +18,7 @@ from symshape.runtime.capacity import capacity_of
 from symshape.runtime.checks import require, require_all
 from symshape.runtime.sizes import on_device
 from symshape.symbolic.terms import Dim, all_of, product
+from symshape.tensors.padded import indices as safe
 from symshape.tensors.padded import strided
 from symshape.tensors.padded.compact import quotient
 from symshape.tensors.padded.value import Padded, fit, replaced
@@ -28,7 +29,7 @@ def sort(
     op: OpOverload, x: Padded, dim: int = -1, descending: bool = False, stable: bool | None = None
 ) -> Result:
     indices = stable_order(x, wrap_dim(dim, x.ndim), descending)
-    return x.like(x.data.gather(dim, indices)), x.like(indices)
+    return x.like(safe.gather(x.data, dim, indices)), x.like(indices)
 
 
 @rule(aten.topk.default, symbolic=True)
@@ -43,7 +44,7 @@ def topk(
     if isinstance(k, int) and x.padding(dim) is None:
         return [Padded(data, sizes) for data in op(x.data, k, dim, largest, sorted)]
     indices = fit(stable_order(x, dim, largest), replaced(x.data.shape, dim, capacity_of(k)))
-    return Padded(x.data.gather(dim, indices), sizes), Padded(indices, sizes)
+    return Padded(safe.gather(x.data, dim, indices), sizes), Padded(indices, sizes)
 
 
 def _ranked(
@@ -52,11 +53,11 @@ def _ranked(
     """The value and index that ``rank``, a number or one for each row, has in sorted order."""
     indices = stable_order(x, dim)
     ranks = torch.zeros_like(indices.narrow(dim, 0, 1)) + rank
-    indices = indices.gather(dim, ranks.clamp(0, x.data.shape[dim] - 1))
+    indices = safe.gather(indices, dim, ranks.clamp(0, x.data.shape[dim] - 1))
     if first_nan:
         is_nan = x.like(x.data != x.data).filled(False, dim)
         indices = torch.where(is_nan.any(dim, True), is_nan.int().argmax(dim, True), indices)
-    found = x.data.gather(dim, indices), indices
+    found = safe.gather(x.data, dim, indices), indices
     sizes = replaced(x.sizes, dim, *[1] * keepdim)
     return [Padded(data if keepdim else data.squeeze(dim), sizes) for data in found]
 

@@ -45,7 +45,7 @@ class Capacities:
         self._largest[maker] = max(size, self._largest.get(maker, 0))
         if self.padding == "bucket":
             size = bucket(math.ceil(size * _HEADROOM))
-        low, high = self._limits.get(maker, (0, 0))
+        low, high = self._limits.get(maker, (0, bucket(0) if self.padding == "bucket" else 0))
         self._limits[maker] = (low if value >= low else -size), (high if value <= high else size)
         return self._limits[maker]
 

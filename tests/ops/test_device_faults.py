@@ -53,3 +53,31 @@ def test_matches_eager(program, is_dynamic):
         rtol=1e-4,
         atol=1e-4,
     )
+
+
+def _labels(x):
+    return torch.zeros_like(x, dtype=torch.int64)
+
+
+ON_NO_ROWS = {
+    "sort": lambda x: (*x.sort(0), *x.sort(1)),
+    "ranks": lambda x: (*x.kthvalue(2, 1), *x.median(1)),
+    "searchsorted": lambda x: torch.searchsorted(x, x),
+    "gather": lambda x: x.gather(1, _labels(x)),
+    "cross_entropy": lambda x: F.cross_entropy(x, _labels(x)[:, 0], reduction="sum"),
+    "unique": lambda x: (x.unique(), x.unique_consecutive()),
+    "roll": lambda x: (x.roll(1, 0), x.roll(1, 1), x.roll(1)),
+    "logsumexp": lambda x: (x.logsumexp(0), x.logsumexp(1)),
+}
+
+
+@pytest.mark.xla
+@pytest.mark.parametrize("is_dynamic", [False, True])
+@pytest.mark.parametrize("program", ON_NO_ROWS.values(), ids=ON_NO_ROWS)
+def test_an_empty_buffer(program, is_dynamic):
+    assert_matches_eager(
+        lambda x: program(x[x[:, 0] > 1] if is_dynamic else x[:0]),
+        torch.zeros(5, 3),
+        device="xla",
+        padding="exact",
+    )

@@ -217,6 +217,13 @@ def test_capacities_are_refined_once_and_grow_again_if_they_must(device):
     assert buffer_after(400) == 512
 
 
+def test_a_first_call_that_selects_nothing_leaves_a_bucket_of_one(device):
+    step = symshape.capture(lambda x: x[x > 0].sort().values, padding="bucket")
+    for x in (torch.zeros(4), torch.eye(4)[0]):
+        close(symshape.materialize(step(x.to(device))), x[x > 0])
+    assert symshape.explain(step).traces == 1
+
+
 def test_the_garbage_collector_s_hooks_are_no_part_of_a_trace():
     times = []
     step = symshape.capture(lambda x: x * len([[] for _ in range(5000)]))

@@ -27,6 +27,11 @@ def with_an_entry(x: Padded, dims: list[int]) -> Tensor:
     return fit(x.data, [max(n, 1) if dim in dims else n for dim, n in enumerate(x.data.shape)])
 
 
+def gather(data: Tensor, dim: int, index: Tensor) -> Tensor:
+    """``Tensor.gather`` of buffers, which XLA cannot compile if they are empty."""
+    return data.gather(dim, index) if index.numel() else data.new_zeros(index.shape)
+
+
 def for_reading(index: Padded, x: Padded, dim: int, wraps: bool = False) -> Tensor:
     """An index into ``with_an_entry(x)``. A true entry out of range does what it does unpadded."""
     if backend_of(x.device).clamps_indices:  # so padding is harmless
