@@ -37,17 +37,25 @@ def test_the_poison_reaches_a_rule(x):
     assert all(total.isnan() for total in (*made, written))
 
 
+def total(records):
+    return sum(record.count for record in records)
+
+
 @contextmanager
-def reads_are_reported(trace, line):
-    """By XLA's own metrics, a line that transfers or runs an op on the host records a sync."""
+def reads_are_reported(trace, line, padding="bound"):
+    """By XLA's own metrics, a line that transfers or runs an op on the host records a sync.
+
+    Paddings other than the bound read each new symbol once, which is not recorded.
+    """
     from torch_xla.debug import metrics
 
     metrics.clear_all()
-    before = sum(sync.count for sync in trace.syncs)
+    before, symbols = total(trace.syncs), total(trace.symbols)
     yield
     on_host = metrics.executed_fallback_ops()
-    if on_host or metrics.metric_data("TransferFromDeviceTime"):
-        assert sum(sync.count for sync in trace.syncs) > before, f"{line} reads, for {on_host}"
+    allowed = 0 if padding == "bound" else total(trace.symbols) - symbols
+    if on_host or (metrics.metric_data("TransferFromDeviceTime") or [0])[0] > allowed:
+        assert total(trace.syncs) > before, f"{line} reads, for {on_host}"
 
 
 @pytest.mark.xla
@@ -59,6 +67,12 @@ def test_an_unreported_read_would_be_caught():
         x.cpu()
 
 
+def finish_step():
+    import torch_xla
+
+    torch_xla.sync()
+
+
 def check(writer, early, device, padding):
     source = "\n".join([*writer.lines[:early], "# track", *writer.lines[early:]])
     try:
@@ -66,21 +80,23 @@ def check(writer, early, device, padding):
         try:
             exec("\n".join(writer.lines[:early]), scope)
             made = all(scope[n].shape == writer.scope[n].shape for n in writer.names if n in scope)
+            if device == "xla" and padding != "bound":  # the first read would launch them
+                finish_step()
         except RuntimeError:
             made = False
-        early = early if made else 1  # views that stock torch_xla cannot make go in the block
+        if not made:  # views that stock torch_xla cannot make go in the block
+            early, scope = 1, {"torch": torch, "device": device}
+            exec(writer.lines[0], scope)
         with symshape.track(padding=padding) as trace:
             for line in writer.lines[early:]:
-                with reads_are_reported(trace, line) if device == "xla" else nullcontext():
+                with reads_are_reported(trace, line, padding) if device == "xla" else nullcontext():
                     exec(line, scope)
             tensors = [scope[name] for name in writer.names]
             layouts = [(list(t.stride()), t.storage_offset()) for t in tensors]
             with torch.no_grad():
                 values = [torch.ops.aten.alias(t).detach() for t in tensors]
         if device == "xla":
-            import torch_xla
-
-            torch_xla.sync()
+            finish_step()
         for name, value, (strides, offset) in zip(
             writer.names, values, symshape.materialize(layouts)
         ):
@@ -125,7 +141,7 @@ def test_random_programs_match_eager(generate, device, quick, full):
     @given(st.integers(0, 2**64))
     def run(number):
         rng = random.Random(number)
-        padding = "auto" if device == "xla" else rng.choice(["bound", "bound", "bucket", "exact"])
+        padding = rng.choice(["bound", "bound", "bucket", "exact"])
         try:
             program = generate(rng)
             with plans_at_once():
