@@ -1,6 +1,7 @@
 """What tracking itself costs: for one op, for a static model, and as programs grow."""
 
 import contextlib
+import gc
 import statistics
 import subprocess
 import sys
@@ -120,11 +121,11 @@ def _first_step(name: str, count: int) -> float:
     return float(subprocess.run(command, capture_output=True, check=True).stdout)
 
 
-def scaling() -> dict[str, float]:
+def scaling() -> dict[str, Ratio | float]:
     found = {}
     for name, (program, count) in _PROGRAMS.items():
-        first = _first_step(name, 10 * count) / _first_step(name, count)
-        found[f"ten times the {name}, first step"] = first
+        firsts = (_first_step(name, 10 * count) / _first_step(name, count) for _ in range(7))
+        found[f"ten times the {name}, first step"] = Ratio.median(firsts)
         time = interleaved(
             {n: lambda n=n, program=program: program(n) for n in (count, 10 * count)}, 7
         )
@@ -135,4 +136,5 @@ def scaling() -> dict[str, float]:
 if __name__ == "__main__":
     chosen, _ = _PROGRAMS[sys.argv[1]]
     chosen(2)  # for what is imported on first use
+    gc.collect()  # or the full collection that the imports have run up falls on the step
     print(seconds(lambda: chosen(int(sys.argv[2]))))

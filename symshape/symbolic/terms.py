@@ -104,7 +104,8 @@ _interning = threading.Lock()
 @memoised
 def _spelled(value: Term) -> str:
     """Cached, because each check words its message before it knows whether it will fail."""
-    return str(value.expr)
+    is_long = len(value.symbols) > 16  # sympy takes quadratic time to order a sum for print
+    return sympy.sstr(value.expr, order="none" if is_long else None)
 
 
 def _kind(expr: sympy.Basic) -> type:
