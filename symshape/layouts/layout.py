@@ -106,10 +106,8 @@ def interned(layout: Layout) -> Layout:
 def dense(sizes: Sizes, order: tuple[int, ...] | None = None) -> Layout:
     """The layout with no gap or overlap whose dimensions, outermost first, are ``order``."""
     strides: list[Dim] = [1] * len(sizes)
-    step: Dim = 1
-    for dim in reversed(range(len(sizes)) if order is None else order):
-        strides[dim] = step
-        step = step * (1 if sizes[dim] == 0 else sizes[dim])
+    for inner, outer in itertools.pairwise(reversed(range(len(sizes)) if order is None else order)):
+        strides[outer] = strides[inner] * (1 if sizes[inner] == 0 else sizes[inner])
     return Layout(sizes, tuple(strides))
 
 

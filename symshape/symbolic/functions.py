@@ -67,7 +67,7 @@ class FloorDiv(_Division):
 
         And a size less its remainder has the quotient of the size itself.
         """
-        for part in sympy.Add.make_args(-a):
+        for part in sympy.Add.make_args(-a) if a.has(Remainder) else ():
             is_remainder = isinstance(part, Remainder) and part.args[1] == b
             if is_remainder and (rest := a + part - part.args[0]).is_Integer:
                 return FloorDiv(part.args[0], b) + rest // b
@@ -90,9 +90,10 @@ class Remainder(_Division):
     @staticmethod
     def shortened(a: sympy.Expr, b: sympy.Integer) -> sympy.Expr | None:
         """``-(n % b) % b`` pads ``n`` to a multiple of ``b``, and their sum should show that."""
-        if not (isinstance(-a, Remainder) and (-a).args[1] == b):
+        sign, inner = a.as_coeff_Mul()
+        if not (sign == -1 and isinstance(inner, Remainder) and inner.args[1] == b):
             return None
-        size = (-a).args[0]
+        size = inner.args[0]
         return b * FloorDiv(size + b - 1, b) - size
 
 

@@ -242,8 +242,10 @@ def simplify(value: Dim, facts: Facts) -> Dim:
     args = [simplify(operand, facts) for operand in operands]
     if name == "FloorDiv":
         return args[0] // args[1]
-    if name in ("Add", "Mul"):
-        return terms.total(args) if name == "Add" else terms.product(args)
+    if name == "Add":
+        return value if tuple(args) == operands else terms.total(args)
+    if name == "Mul":
+        return terms.product(args)
     for arg in list(args):
         gaps = [other - arg if name == "Max" else arg - other for other in args if other is not arg]
         if any(holds(gap >= 0, facts) for gap in gaps):
