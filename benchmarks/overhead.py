@@ -121,15 +121,19 @@ def _first_step(name: str, count: int) -> float:
     return float(subprocess.run(command, capture_output=True, check=True).stdout)
 
 
-def scaling() -> dict[str, Ratio | float]:
+def _warm_growth(program: Callable[[int], None], count: int) -> float:
+    """Ten short runs beside one long one, so that both meet as many of the machine's pauses."""
+    short = statistics.mean(seconds(lambda: program(count)) for _ in range(10))
+    return seconds(lambda: program(10 * count)) / short
+
+
+def scaling() -> dict[str, Ratio]:
     found = {}
     for name, (program, count) in _PROGRAMS.items():
-        firsts = (_first_step(name, 10 * count) / _first_step(name, count) for _ in range(7))
+        firsts = (_first_step(name, 10 * count) / _first_step(name, count) for _ in range(11))
         found[f"ten times the {name}, first step"] = Ratio.median(firsts)
-        time = interleaved(
-            {n: lambda n=n, program=program: program(n) for n in (count, 10 * count)}, 7
-        )
-        found[f"ten times the {name}"] = time[10 * count] / time[count]
+        rounds = [_warm_growth(program, count) for _ in range(WARM_UP + 21)]
+        found[f"ten times the {name}"] = Ratio.median(rounds[WARM_UP:])
     return found
 
 
