@@ -106,7 +106,8 @@ def _scanned(
     given = tuple(y.dtype for y in (x, stack.params[0], *state))
     if low is None and len(set(given)) == 1:
         return stack.scan(func, x, active, state)
-    dtypes = _eagers_dtypes(func, low, given, state[0].shape != state[-1].shape, is_packed)
+    projects = state[0].shape != state[-1].shape
+    dtypes = _eagers_dtypes(func, low, given, projects, is_packed, torch.backends.mkldnn.enabled)
     return list(map(Tensor.to, stack.scan(func, x, active, state), dtypes))
 
 
@@ -117,6 +118,7 @@ def _eagers_dtypes(
     given: tuple[torch.dtype, ...],
     projects: bool,
     is_packed: bool,
+    uses_onednn: bool,  # for the cache's key alone
 ) -> list[torch.dtype]:
     """They depend on the kernel that the CPU picks, so it is asked. It raises if they are wrong."""
     gates, width = 2 * {"lstm": 4, "gru": 3}.get(func.__name__, 1), 1 if projects else 2

@@ -106,12 +106,18 @@ def test_lengths_that_do_not_fit_are_refused(lengths):
         rnn.pack_padded_sequence(x[torch.arange(5) < 3], lengths)
 
 
+# Without AVX-512, eager itself raises if it gives a bfloat16 LSTM to oneDNN.
+ONEDNN = [False, True] if torch.backends.cpu.get_cpu_capability() == "AVX512" else [False]
+
+
 @pytest.mark.parametrize("kind", [nn.LSTM, GRU, nn.RNN])
-def test_autocast_gives_eagers_dtypes(kind):
+@pytest.mark.parametrize("onednn", ONEDNN)
+def test_autocast_gives_eagers_dtypes(kind, onednn):
     module = kind(3, 2)
 
     def program(mask, x):
-        with torch.autocast("cpu", torch.bfloat16):
+        kernels = torch.backends.mkldnn.flags(enabled=onednn, allow_tf32=None)
+        with kernels, torch.autocast("cpu", torch.bfloat16):
             return module(x[mask])
 
     inputs = Case(None, (2, 3)).inputs((0, 2, 3))
