@@ -67,7 +67,7 @@ def window(
     home: Layout, buffer: tuple[int, ...], view: Layout, capacities: tuple[int, ...], facts: Facts
 ) -> Layout | None:
     """The static layout of ``view`` in a buffer of shape ``buffer``, if it has one."""
-    moves = _moves(home, view, facts)
+    moves = _moves(home, view, facts) if home.fork is None else None
     if moves is None:
         return None
     units = dense(block_lengths(home, buffer)).strides

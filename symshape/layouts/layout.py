@@ -8,11 +8,12 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
-from symshape.symbolic import prover, terms
+from symshape.symbolic import forks, prover, terms
 from symshape.symbolic.prover import Facts
 from symshape.symbolic.terms import Condition, Dim, Term, memoised
 
 Sizes = tuple[Dim, ...]
+Order = tuple[Any, ...]  # dimensions from outermost to innermost: ints, or forks between them
 
 
 @dataclass(frozen=True, eq=False)
@@ -61,6 +62,12 @@ class Layout:
         """Row-major in the strides of size-1 dimensions too, which sway some kernels' results."""
         return self.strides == dense(self.sizes).strides
 
+    @functools.cached_property
+    def fork(self) -> Term | None:
+        """The first condition, if any, that the order of its strides turns on."""
+        of_sizes = forks.conditions(self.sizes)
+        return next((c for c in forks.conditions(self.strides) if c not in of_sizes), None)
+
     @property
     def numel(self) -> Any:
         return terms.product(self.sizes)
@@ -103,8 +110,38 @@ def interned(layout: Layout) -> Layout:
 
 
 @memoised
-def dense(sizes: Sizes, order: tuple[int, ...] | None = None) -> Layout:
+def branch(layout: Layout, condition: Term, truth: bool) -> Layout:
+    """The layout on one side of a fork."""
+    *strides, offset = (forks.taken(n, condition, truth) for n in (*layout.strides, layout.offset))
+    return Layout(layout.sizes, tuple(strides), offset)
+
+
+@memoised
+def cases(layout: Layout) -> tuple[tuple[Condition, Layout], ...]:
+    """Each layout with no fork that this one may be, and when. The last is the general case."""
+    if (fork := layout.fork) is None:
+        return ((True, layout),)
+    return tuple(
+        (terms.all_of(side, when), case)
+        for truth, side in ((True, fork), (False, terms.negate(fork)))
+        for when, case in cases(branch(layout, fork, truth))
+    )
+
+
+def by_cases(layout: Layout, function: Callable[[Layout], Order | None]) -> Order | None:
+    """What ``function`` gives for each case, joined by the same forks. None counts as anything."""
+    if (fork := layout.fork) is None:
+        return function(layout)
+    yes, no = (by_cases(branch(layout, fork, truth), function) for truth in (True, False))
+    return yes or no if yes is None or no is None else forks.joined(fork, yes, no)
+
+
+@memoised
+def dense(sizes: Sizes, order: Order | None = None) -> Layout:
     """The layout with no gap or overlap whose dimensions, outermost first, are ``order``."""
+    for fork in forks.conditions(order or ()):
+        sides = (tuple(forks.taken(n, fork, truth) for n in order or ()) for truth in (True, False))
+        return Layout(sizes, forks.joined(fork, *(dense(sizes, side).strides for side in sides)))
     strides: list[Dim] = [1] * len(sizes)
     for inner, outer in itertools.pairwise(reversed(range(len(sizes)) if order is None else order)):
         strides[outer] = strides[inner] * (1 if sizes[inner] == 0 else sizes[inner])
@@ -112,8 +149,11 @@ def dense(sizes: Sizes, order: tuple[int, ...] | None = None) -> Layout:
 
 
 @memoised
-def dense_order(layout: Layout) -> tuple[int, ...] | None:
+def dense_order(layout: Layout) -> Order | None:
     """The ``order`` for which the strides are those of ``dense``, if there is one."""
+    if layout.fork is not None:
+        is_dense = all(dense_order(case) for _, case in cases(layout))
+        return by_cases(layout, dense_order) if is_dense else None
     left = [dim for dim, size in enumerate(layout.sizes) if size != 1]
     order = [dim for dim, size in enumerate(layout.sizes) if size == 1]
     inner: list[int] = []
@@ -152,6 +192,11 @@ def is_ordered(layout: Layout, order: tuple[int, ...], facts: Facts) -> Conditio
     if 0 in layout.sizes:
         return True
     facts = assuming_sizes(facts, layout.sizes, 2)
+    if layout.fork is not None:
+        found = terms.any_of(
+            *(terms.all_of(when, is_ordered(case, order, facts)) for when, case in cases(layout))
+        )
+        return found if (answer := prover.decide(found, facts)) is None else answer
     entries = zip(layout.sizes, layout.strides, dense(layout.sizes, order).strides)
     parts = [terms.any_of(size <= 1, terms.eq(stride, wanted)) for size, stride, wanted in entries]
     answers = [prover.decide(part, facts) for part in parts]
@@ -163,6 +208,8 @@ def is_ordered(layout: Layout, order: tuple[int, ...], facts: Facts) -> Conditio
 @memoised
 def cannot_overlap(layout: Layout, facts: Facts) -> bool:
     """Whether each stride clears all that the smaller ones span, so that no address repeats."""
+    if layout.fork is not None:
+        return all(cannot_overlap(case, facts) for _, case in cases(layout))
     facts = assuming_sizes(facts, layout.sizes, 1)
     left = [(n, s) for n, s in zip(layout.sizes, layout.strides) if not prover.holds(n <= 1, facts)]
     while left:

@@ -4,18 +4,24 @@ from __future__ import annotations
 
 import collections
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from symshape.layouts.layout import (
     Judge,
     Layout,
     Sizes,
     assuming_sizes,
+    branch,
+    by_cases,
+    cases,
     dense,
+    dense_order,
     is_empty,
+    is_ordered,
 )
 from symshape.symbolic import prover, terms
 from symshape.symbolic.prover import Facts
-from symshape.symbolic.terms import Dim, eq, memoised, product
+from symshape.symbolic.terms import Condition, Dim, eq, memoised, product
 
 _NO_VIEW = (
     "view size is not compatible with input tensor's size and stride (at least one dimension "
@@ -81,8 +87,41 @@ def _restride(layout: Layout, sizes: Sizes, facts: Facts, hopeful: bool = False)
 
 def try_view(judge: Judge, layout: Layout, sizes: Sizes) -> Layout | None:
     """The view with ``sizes``, if there is one whatever values the symbols take."""
+    if layout.fork is not None:
+        is_view = all(try_view(judge, case, sizes) for _, case in cases(layout))
+        return _view_in_some_case(judge, layout, sizes) if is_view else None
     facts = judge.facts(layout.symbols | terms.symbols_of(sizes))
     return _restride(layout, sizes, assuming_sizes(facts, layout.sizes, 1))
+
+
+def _view_in_some_case(judge: Judge, layout: Layout, sizes: Sizes) -> Layout | None:
+    """The view with ``sizes``, which is right in each case of the layout that has one."""
+    strides = by_cases(layout, lambda case: getattr(try_view(judge, case, sizes), "strides", None))
+    return None if strides is None else Layout(sizes, strides, layout.offset)
+
+
+class CopyOrView(NamedTuple):
+    layout: Layout
+    is_view: list[Condition]  # in each case of the source
+
+
+def copy_or_view(judge: Judge, layout: Layout, sizes: Sizes) -> CopyOrView | None:
+    """``reshape`` of a layout that forks, or for its own sizes, ``contiguous``.
+
+    None unless the result is dense from address 0 in each case, so that a copy can stand for it.
+    """
+    is_view, orders = [], {}
+    for _, case in cases(layout):
+        found = try_view(judge, case, sizes) if sizes != case.sizes else None
+        is_whole = is_ordered(case, tuple(range(len(case.sizes))), judge.facts(case.symbols))
+        is_open = is_whole is False and sizes != case.sizes and not found
+        if is_open and may_be_view(judge, case, sizes):
+            return None
+        is_view.append(bool(found) or is_whole)
+        orders[case] = dense_order(found or dense(sizes))
+        if orders[case] is None or (is_view[-1] is True and case.offset != 0):
+            return None
+    return CopyOrView(dense(sizes, by_cases(layout, orders.get)), is_view)
 
 
 def may_be_view(judge: Judge, layout: Layout, sizes: Sizes) -> bool:
@@ -96,13 +135,32 @@ def view_at_these_sizes(judge: Judge, layout: Layout, sizes: Sizes, cause: str) 
     """The view with ``sizes`` for the values that the symbols have, which are read."""
     if judge.decide(is_empty(layout.sizes), cause):
         return Layout(sizes, dense(sizes).strides, layout.offset)
+    while (fork := layout.fork) is not None:
+        layout = branch(layout, fork, judge.decide(fork, cause))
     symbols = map(terms.symbol, layout.symbols | terms.symbols_of(sizes))
     return _restride(layout, sizes, frozenset(eq(s, judge.read(s, cause)) for s in symbols))
 
 
+def _checked_view(judge: Judge, layout: Layout, sizes: Sizes) -> Layout | None:
+    """The view that some cases of a layout have, with a check against those that never do."""
+    facts = judge.facts(layout.symbols | terms.symbols_of(sizes))
+    facts = assuming_sizes(facts, layout.sizes, 1)
+    without = [(when, case) for when, case in cases(layout) if not try_view(judge, case, sizes)]
+    if any(_restride(case, sizes, facts | ({when} - {True}), True) for when, case in without):
+        return None
+    if found := _view_in_some_case(judge, layout, sizes):
+        is_legal = terms.all_of(*(terms.negate(when) for when, _ in without))
+        judge.require(terms.any_of(is_legal, is_empty(layout.sizes)), _NO_VIEW)
+    return found
+
+
 def view(judge: Judge, layout: Layout, sizes: Sequence[Dim]) -> Layout:
     wanted = infer_sizes(judge, layout, sizes)
-    found = try_view(judge, layout, wanted) or view_at_these_sizes(judge, layout, wanted, "view")
+    found = (
+        try_view(judge, layout, wanted)
+        or _checked_view(judge, layout, wanted)
+        or view_at_these_sizes(judge, layout, wanted, "view")
+    )
     if found is None:
         raise RuntimeError(_NO_VIEW)
     return found

@@ -84,8 +84,9 @@ def _counts(x: Tensor, rank: int, output_size: Window) -> list[int] | None:
 
 def _average(rank: int, input: Tensor, output_size: Window) -> Tensor:
     """For channels last, eager restrides a mean in place, which a tensor on XLA cannot follow."""
-    is_restrided = lacks(input.device, "adaptive_avg_pool") and not input.is_contiguous()
-    is_ours = _is_dynamic(input, rank, output_size) or is_restrided
+    is_ours = _is_dynamic(input, rank, output_size) or (
+        lacks(input.device, "adaptive_avg_pool") and not input.is_contiguous()
+    )
     if not (is_ours and (counts := _counts(input, rank, output_size))):
         return NotImplemented
     if all(type(count) is int and count == 1 for count in counts):

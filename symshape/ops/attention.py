@@ -53,7 +53,7 @@ def attention(
     else:
         result = (weights @ value).to(query.dtype)
     fused = not dropout_p and not (attn_mask is not None and attn_mask.requires_grad)
-    if fused and _can_fuse(query, key, value) and not query.is_contiguous():
+    if fused and _can_fuse(query, key, value) and not layout_of(query).is_row_major:
         return torch.empty_like(query, dtype=result.dtype).copy_(result)
     return result
 

@@ -17,6 +17,7 @@ from symshape._compat import backend
 from symshape._compat.backend import lacks, unobserved
 from symshape._compat.core import Argument, Func, Kwargs
 from symshape.dispatch import probe
+from symshape.layouts.layout import Layout, Order, by_cases, dense
 from symshape.layouts.views import wrap_dim
 from symshape.ops._kit.buffers import at_capacity, cut_to
 from symshape.ops._kit.composite import composite_with_func
@@ -24,6 +25,7 @@ from symshape.ops._kit.spectra import TRANSFORMS, dims_and_lengths, named
 from symshape.runtime.checks import require
 from symshape.runtime.context import here
 from symshape.runtime.sizes import holds
+from symshape.runtime.symint import to_symints
 from symshape.tensors.tensor import layout_of
 
 _DTYPES = (torch.float32, torch.float64, torch.complex64, torch.complex128)
@@ -83,7 +85,7 @@ def _along_last(kind: str, x: Tensor, length: int, norm: str | None) -> Tensor:
     return x / count if is_inverse != (norm == "forward") else x
 
 
-def _eagers_order(func: Func, input: Tensor, given: Kwargs) -> tuple[int, ...]:
+def _eagers_order(func: Func, input: Tensor, given: Kwargs) -> Order | None:
     """The result's stride order, by a run on a small tensor, which also checks the arguments."""
 
     def small(size: Argument) -> Argument:
@@ -92,10 +94,14 @@ def _eagers_order(func: Func, input: Tensor, given: Kwargs) -> tuple[int, ...]:
         return size if size is None or (type(size) is int and size < 2) else 4
 
     lengths = {name: small(given[name]) for name in given.keys() & {"n", "s"}}
-    sizes, order = small(input.shape), probe.general_order(layout_of(input))
-    with unobserved():
-        x = torch.empty_permuted(sizes, order, dtype=input.dtype, device=backend.CPU)
-        return probe.order_of(func(x.zero_(), **given | lengths))
+
+    def run(case: Layout) -> Order:
+        sizes, order = small(case.sizes), probe.general_order(case)
+        with unobserved():
+            x = torch.empty_permuted(sizes, order, dtype=input.dtype, device=backend.CPU)
+            return probe.order_of(func(x.zero_(), **given | lengths))
+
+    return by_cases(layout_of(input), run)
 
 
 @composite_with_func(*TRANSFORMS, when=lambda x: not lacks(x.device, "_fft_c2c"))
@@ -126,5 +132,5 @@ def transform(func: Func, input: Tensor, *args: Argument, **options: Argument) -
             for dim, n in zip(dims, lengths)
         ]
         x = _real_where(functools.reduce(torch.logical_and, masks), x, x)
-    ordered = x.permute(order).clone(memory_format=torch.contiguous_format)
-    return ordered.movedim(list(range(x.dim())), order)
+    strides = dense(layout_of(x).sizes, order).strides
+    return x.new_empty_strided(x.shape, to_symints(strides)).copy_(x)

@@ -38,7 +38,7 @@ def transform(func: Func, input: Tensor, *args: Argument, **options: Argument) -
         transformed[dim] = sizes[dim] if length is None else length
     if any(type(length) is not int for length in transformed.values()):
         return NotImplemented
-    if not input.is_contiguous() and any(type(sizes[dim]) is not int for dim in transformed):
+    if any(type(sizes[dim]) is not int for dim in transformed) and not input.is_contiguous():
         return NotImplemented  # the result's strides turn on whether eager pads or cuts
     result = func(at_capacity(input), **given)
     return cut_to(result, [result.shape[d] if d in transformed else n for d, n in enumerate(sizes)])

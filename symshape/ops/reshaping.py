@@ -12,7 +12,7 @@ from symshape._compat.names import aten
 from symshape.dispatch.modes import watched
 from symshape.dispatch.registry import function
 from symshape.layouts import reshape, views
-from symshape.layouts.layout import dense
+from symshape.layouts.layout import Sizes, dense
 from symshape.ops._kit.numbers import number
 from symshape.runtime import judge
 from symshape.runtime.context import untracked
@@ -29,13 +29,27 @@ def _reshaped(x: Tensor, sizes: Sequence[Size]) -> Tensor:
     held = list(map(number, sizes))
     wanted = reshape.infer_sizes(judge, layout, to_terms(held))
     is_view = reshape.try_view(judge, layout, wanted) is not None
-    if not is_view and type(x) is Tracked and contiguity(x) is False:
+    if not is_view and layout.fork is not None:
+        if (linked := _reshaped_by_cases(x, wanted)) is not None:
+            return linked
+        is_view = bool(reshape.view_at_these_sizes(judge, layout, wanted, "reshape"))
+    elif not is_view and type(x) is Tracked and contiguity(x) is False:
         is_view = reshape.may_be_view(judge, layout, wanted) and bool(
             reshape.view_at_these_sizes(judge, layout, wanted, "reshape")
         )
     if is_view:
         return x.view(to_symints(wanted))
     return aten._unsafe_view.default(_copied(x), to_symints(wanted))
+
+
+def _reshaped_by_cases(x: Tensor, sizes: Sizes) -> Tensor | None:
+    """For a layout that forks: a linked copy. To autograd it is a view, if it generally is one."""
+    found = reshape.copy_or_view(judge, layout_of(x), sizes)
+    if found is None or x.is_conj() or x.is_neg():
+        return None
+    if found.is_view[-1] is True:
+        return aten._reshape_alias.default(x, to_symints(sizes), to_symints(found.layout.strides))
+    return aten._unsafe_view.default(x, to_symints(sizes))
 
 
 def _copied(x: Tensor) -> Tensor:
@@ -52,7 +66,13 @@ def contiguous(
 ) -> Result:
     if type(x) is not Tracked or memory_format is not torch.contiguous_format:
         return NotImplemented
-    return x if contiguity(x) is True else _copied(x)
+    if contiguity(x) is True:
+        return x
+    if (layout := layout_of(x)).fork is not None:
+        if (linked := _reshaped_by_cases(x, layout.sizes)) is not None:
+            return linked
+        return x if x.is_contiguous() else x.clone(memory_format=memory_format)
+    return _copied(x)
 
 
 @function("reshape")

@@ -31,6 +31,7 @@ from symshape.runtime.numbers import SYMBOLIC
 from symshape.runtime.sizes import Size, to_term, to_terms
 from symshape.runtime.syncs import decide
 from symshape.symbolic.terms import any_of, eq
+from symshape.tensors import may_alias
 from symshape.tensors.padded import strided
 from symshape.tensors.padded.broadcast import agree
 from symshape.tensors.storage import Storage
@@ -39,9 +40,11 @@ from symshape.tensors.tensor import (
     fills_its_memory,
     is_dynamic,
     layout_of,
+    memory_key,
     storage_of,
     unwrap,
     wrap,
+    wrap_buffer,
 )
 
 _ALGEBRA: dict[str, Func] = {
@@ -249,6 +252,19 @@ for _name in ("diagonal", "select", "slice"):
     _register(_backward, _name, f"{_name}_backward")
 
 
+@intercept(aten._reshape_alias.default, aten._unsafe_view.default)
+def linked_copy(op: OpOverload, x: Tensor, sizes: Sequence[Size], *strides: Argument) -> Result:
+    """For ``reshape`` and ``contiguous``, of a tensor that they alias in only some of its cases."""
+    if type(x) is not Tracked or x._layout.fork is None:
+        return NotImplemented
+    found = reshape.copy_or_view(judge, layout_of(x), to_terms(sizes))
+    if found is None:
+        return NotImplemented
+    copy = wrap_buffer(strided.reshape(unwrap(x), found.layout.sizes).data.clone(), found.layout)
+    may_alias.link_cases(copy, x, found.is_view)
+    return copy
+
+
 class _OfTheBase(torch.autograd.Function):
     """The same view with the same history, but made from the base in one step."""
 
@@ -273,6 +289,8 @@ def as_strided_of_a_view(func: Func, input: Tensor, *args: Argument, **kwargs: A
         return NotImplemented
     if input.is_conj() or input.is_neg():
         return NotImplemented
+    if type(input) is Tracked and memory_key(input) is not memory_key(base):
+        may_alias.require_a_true_view(input)
     view = func(input, *args, **kwargs)
     result = _OfTheBase.apply(view)
     core.allow_writes_as_for(result, view)

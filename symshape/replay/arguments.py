@@ -87,6 +87,8 @@ class Arguments:
                 return "a tracked argument needs a gradient"
             if type(x) is Tracked and (x._layout.offset != 0 or dense_order(x._layout) is None):
                 return "a tracked argument is a view with gaps"
+            if type(x) is Tracked and x._layout.fork is not None:
+                return "the order of a tracked argument's strides turns on its sizes"
         return None
 
     def signature(self) -> Hashable:

@@ -9,7 +9,7 @@ from typing import Any
 
 import sympy
 
-from symshape.symbolic.functions import OPAQUE
+from symshape.symbolic.functions import OPAQUE, Where
 from symshape.symbolic.terms import Term, memoised, term
 
 Handlers = Mapping[str, Callable[..., Any]]
@@ -23,7 +23,8 @@ def parts(value: Term) -> tuple[str, tuple[Any, ...]]:
     expr = value.expr
     if isinstance(expr, sympy.Symbol):
         return expr.name, ()
-    return type(expr).__name__, tuple(map(term, expr.args))
+    name = "Where" if isinstance(expr, Where) else type(expr).__name__
+    return name, tuple(map(term, expr.args))
 
 
 def interpret(value: Any, handlers: Handlers, lookup: Callable[[str], Any]) -> Any:

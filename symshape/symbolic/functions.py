@@ -110,6 +110,10 @@ class Where(sympy.Function):
         return b if condition is sympy.false else None
 
 
+class Fork(Where):
+    """A ``Where`` between stride orders. Layouts take these apart, and no other ``Where``."""
+
+
 class Opaque(sympy.Function):
     """A Python operation that takes no part in algebra: floating point, mostly."""
 

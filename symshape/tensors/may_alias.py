@@ -3,50 +3,108 @@
 ``x[:, :n].contiguous()`` is ``x`` itself when ``n`` is the whole width. Asking would be a sync, and
 it only matters if one of the two is written to. So the question waits for such a write, which is
 then repeated on the other.
+
+A tensor whose layout forks may be contiguous on one side alone. There the device answers.
 """
 
 from __future__ import annotations
 
 import weakref
+from collections.abc import Hashable, Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from symshape._effects import effect
-from symshape.layouts.layout import dense
+from symshape._effects import effect, no_plan
+from symshape.layouts.layout import cases, dense
+from symshape.runtime.checks import require
 from symshape.runtime.context import here
-from symshape.runtime.sizes import to_term
+from symshape.runtime.sizes import on_device, to_term
+from symshape.runtime.symint import to_symint
 from symshape.runtime.syncs import decide
+from symshape.symbolic.terms import Condition, all_of, any_of, negate
+from symshape.tensors.padded import strided
 from symshape.tensors.storage import Storage
 from symshape.tensors.tensor import Tracked, layout_of, memory_key, store, unwrap, wrap
 
 CAUSE = "a write to what may be a view"
+_OTHER_ORDER = (
+    "at these sizes eager orders the strides of a result on overlapping windows the other way, so "
+    "gradients cannot follow this use of its reshape. Call contiguous() on the windows"
+)
 
 
-class _Links(weakref.WeakKeyDictionary[Storage, tuple[Tracked, torch.SymBool]]):
-    """For each such copy's storage: its source, and the condition under which they are one."""
+class _Link(NamedTuple):
+    source: Tracked
+    is_view: torch.SymBool
+    suits_autograd: torch.SymBool | None = None  # for a source that forks
+
+
+class _Links(weakref.WeakKeyDictionary[Storage, _Link]):
+    """By the storage of each such copy."""
+
+
+_forked = _Links()  # these outlast their step, as the views that they generally are would
+
+
+def _twin(source: Tracked) -> Tracked:
+    return wrap(source._storage, layout_of(source), source.dtype)
 
 
 def link(copy: Tensor, source: Tracked, is_view: torch.SymBool) -> None:
     if type(copy) is Tracked:
-        twin = wrap(source._storage, layout_of(source), source.dtype)
-        here().scope.state[_Links][copy._storage] = twin, is_view
+        here().scope.state[_Links][copy._storage] = _Link(_twin(source), is_view)
+
+
+def link_cases(copy: Tracked, source: Tracked, is_view: Sequence[Condition]) -> None:
+    """``is_view`` has an entry for each case of the source's layout. Autograd believes the last."""
+    either = any_of(*map(all_of, (when for when, _ in cases(layout_of(source))), is_view))
+    if either is not False:
+        no_plan()
+        suits = either if is_view[-1] is True else negate(either)
+        _forked[copy._storage] = _Link(_twin(source), to_symint(either), to_symint(suits))
+
+
+def require_a_true_view(view: Tracked) -> None:
+    """For going by a view's base, which for a linked copy is right in the general case alone."""
+    if (found := _forked.get(view._storage)) is not None:
+        require(found.is_view, _OTHER_ORDER)
 
 
 def has_links() -> bool:
-    return bool(here().scope.state[_Links])
+    return bool(here().scope.state[_Links] or _forked)
 
 
 @effect
-def repeat_write(target: Tensor) -> None:
-    links = here().scope.state[_Links]
-    for storage, (source, is_view) in list(links.items()) if links else ():
-        written = memory_key(target)
-        if written is not storage and written is not memory_key(source):
+def repeat_write(target: Tensor, arguments: list[Tensor]) -> None:
+    if has_links():
+        has_grad = torch.is_grad_enabled() and any(x.requires_grad for x in arguments)
+        _spread(memory_key(target), {**here().scope.state[_Links], **_forked}, has_grad)
+
+
+def _spread(written: Hashable, links: dict[Storage, _Link], has_grad: bool) -> None:
+    """Repeat the write across each link of that memory, and on from there."""
+    for storage, (source, is_view, suits_autograd) in list(links.items()):
+        ends = storage, memory_key(source)
+        if not any(written is end for end in ends) or links.pop(storage, None) is None:
             continue
-        if decide(to_term(is_view), CAUSE):
-            sizes = layout_of(source).sizes
-            if written is storage:
-                store(source, storage.read(dense(sizes), source.dtype).clone())
-            else:
-                storage.write(dense(sizes), unwrap(source).data.clone())
+        if suits_autograd is None:
+            truth = decide(to_term(is_view), CAUSE)
+        else:
+            require(suits_autograd if has_grad else True, _OTHER_ORDER)
+            truth = on_device(to_term(is_view), storage.device)
+        if truth is not False:
+            home, _ = storage.current()
+            whole = dense(layout_of(source).sizes) if home.is_row_major else home
+            copy = wrap(storage, whole, source.dtype)
+            _assign(*((source, copy) if written is storage else (copy, source)), truth)
+            _spread(ends[written is storage], links, has_grad)
+
+
+def _assign(target: Tracked, source: Tracked, truth: bool | Tensor) -> None:
+    new = strided.reshape(unwrap(source), layout_of(target).sizes).data
+    if isinstance(truth, Tensor):
+        store(target, torch.where(truth, new, unwrap(target).data))
+    else:
+        store(target, new.clone())

@@ -11,7 +11,7 @@ from torch import Tensor
 from symshape._compat.backend import backend_of
 from symshape._compat.names import aten
 from symshape._effects import effect, no_plan
-from symshape.layouts.layout import Layout, dense, dense_order
+from symshape.layouts.layout import Layout, dense
 from symshape.runtime.capacity import capacities_of
 from symshape.runtime.context import here
 from symshape.symbolic.terms import Dim
@@ -131,9 +131,7 @@ class Storage:
 
 
 def _flattened(home: Layout, buffer: Tensor) -> Padded:
-    order = dense_order(home)
-    assert order is not None
-    return strided.reshape(Padded(buffer, home.sizes).permute(order), (home.numel,))
+    return Padded(strided.read(home, buffer, dense((home.numel,))), (home.numel,))
 
 
 def _reinterpreted(home: Layout, buffer: Tensor, dtype: torch.dtype) -> tuple[Layout, Tensor]:

@@ -49,8 +49,8 @@ class Writer:
         name = self.rng.choice(self.names[-3:] if self.rng.random() < 0.7 else self.names)
         return name, self.scope[name]
 
-    def base(self):
-        shape = [self.rng.randint(1, 5) for _ in range(self.rng.randint(1, 3))]
+    def base(self, shape=None):
+        shape = shape or [self.rng.randint(1, 5) for _ in range(self.rng.randint(1, 3))]
         values = self.rng.sample(range(-99, 100), math.prod(shape))
         self.define(
             f"torch.tensor({values}, dtype=torch.float32).view({shape}).to(device, copy=True)"
@@ -217,19 +217,52 @@ def view_chain(rng):
     return w, early
 
 
-def whole_program(rng, writer=Writer):
-    """Selections, views, writes, arithmetic and reductions, and the gradient of it all."""
-    w = writer(rng)
-    w.base()
-    differentiable = rng.random() < 0.6
-    if differentiable:
-        w.emit("leaf = t0.requires_grad_()")
-        w.names.clear()
-        w.define("leaf * 1")
-    w.begin()
-    for _ in range(rng.randint(3, 9)):
-        rng.choice([select, view, view, write, compute, compute, compute])(w)
+def _steps(w, steps, differentiable):
+    for _ in range(w.rng.randint(3, 9)):
+        w.rng.choice(steps)(w)
     if differentiable:
         total = " + ".join(f"({name} * {name}.detach().sin()).sum()" for name in w.names[-3:])
         w.define(f"torch.autograd.grad({total}, leaf)[0].contiguous() * 1")
     return w, 1
+
+
+def _differentiate(w):
+    w.emit("leaf = t0.requires_grad_()")
+    w.names.clear()
+    w.define("leaf * 1")
+
+
+def whole_program(rng, writer=Writer):
+    """Selections, views, writes, arithmetic and reductions, and the gradient of it all."""
+    w = writer(rng)
+    w.base()
+    if differentiable := rng.random() < 0.6:
+        _differentiate(w)
+    w.begin()
+    return _steps(w, [select, view, view, write, compute, compute, compute], differentiable)
+
+
+def reshape(w):
+    name, x = w.pick()
+    if not w.is_degenerate(x):
+        options = [".reshape(-1)", ".contiguous()", ".view(-1)", ".flatten(-2)", ".mT.flatten(-2)"]
+        w.define(name + w.rng.choice(options), parent=name)
+
+
+def window_program(rng):
+    """Results on windows one step apart, whose order of strides turns on how many there are."""
+    w = Writer(rng)
+    w.base([rng.randint(5, 8), *rng.choice([[], [], [2], [5]])])
+    if differentiable := rng.random() < 0.4:
+        _differentiate(w)
+    w.dynamic = True
+    flags = [rng.random() < 0.85 for _ in w.scope["t0"]]
+    w.define(f"t0[torch.tensor({flags}, device=device)]")
+    for _ in range(rng.choice([1, 1, 1, 2])):
+        shape = w.scope[w.names[-1]].shape
+        dim = max(range(len(shape)), key=lambda d: shape[d] + 3 * rng.random())
+        length = rng.randint(2, max(2, shape[dim] - 1))
+        w.define(f"{w.names[-1]}.unfold({dim}, {length}, 1){rng.choice(['', '', '.mT'])}")
+    if not w.is_degenerate(w.scope[w.names[-1]]):
+        w.define(w.names[-1] + rng.choice([" * 2", ".clone()", ".flip(0)"]))
+    return _steps(w, [view, reshape, write, compute], differentiable)

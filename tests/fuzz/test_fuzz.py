@@ -67,6 +67,15 @@ def test_an_unreported_read_would_be_caught():
         x.cpu()
 
 
+def is_the_other_order(error):
+    """The contract's error for gradients through a reshape of short windows.
+
+    Autograd gets there first if the reshape is of one of several views, as from ``split``.
+    """
+    said = ("overlapping windows the other way", "ReshapeAliasBackward0 is a view and is being mod")
+    return isinstance(error, RuntimeError) and any(words in str(error) for words in said)
+
+
 def finish_step():
     import torch_xla
 
@@ -127,6 +136,8 @@ def check(writer, early, device, padding):
             programs.view_chain, "xla", 40, 500, marks=[pytest.mark.xla, pytest.mark.core]
         ),
         pytest.param(programs.whole_program, "xla", 25, 500, marks=pytest.mark.xla),
+        (programs.window_program, "cpu", 100, 3000),
+        pytest.param(programs.window_program, "xla", 8, 200, marks=pytest.mark.xla),
     ],
 )
 def test_random_programs_match_eager(generate, device, quick, full):
@@ -150,9 +161,11 @@ def test_random_programs_match_eager(generate, device, quick, full):
                         check(*program, device, padding)
                     counts.append(len(names))
         except AssertionError as error:  # go on, so that one long run shows them all
-            mismatches.append(f"{error}\n{error.__cause__!r}")
+            is_refused = generate is programs.window_program and is_the_other_order(error.__cause__)
+            (refusals if is_refused else mismatches).append(f"{error}\n{error.__cause__!r}")
 
-    mismatches, unplanned = [], {"cold": [], "warm": []}
+    mismatches, refusals, unplanned = [], [], {"cold": [], "warm": []}
     run()
+    assert len(refusals) <= 1 + len(unplanned["warm"]) * 0.03, refusals[:5]
     assert not mismatches, "\n\n".join(sorted(mismatches, key=len)[:5])
     assert sum(unplanned["warm"]) < sum(unplanned["cold"]) * 0.7

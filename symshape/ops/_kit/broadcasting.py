@@ -13,7 +13,7 @@ from torch import Tensor
 
 from symshape._compat.core import Argument, Ctx, Result
 from symshape._compat.transforms import is_transformed
-from symshape.layouts.layout import dense_order
+from symshape.layouts.layout import dense, dense_order
 from symshape.runtime.sizes import Size, holds, to_terms
 from symshape.runtime.symint import to_symint, to_symints
 from symshape.runtime.syncs import decide
@@ -27,8 +27,8 @@ class _Stretch(torch.autograd.Function):
     def forward(ctx: Ctx, x: Tensor, sizes: Sequence[Size], dims: list[int]) -> Tensor:
         ctx.sizes, ctx.dims = x.shape, dims
         # In the stride order of `x`, which decides that of the result.
-        order = dense_order(layout_of(torch.empty_like(x))) or tuple(range(x.dim()))
-        return torch.empty_permuted(sizes, order, dtype=x.dtype, device=x.device).copy_(x)
+        layout = dense(to_terms(sizes), dense_order(layout_of(torch.empty_like(x))))
+        return x.new_empty_strided(sizes, to_symints(layout.strides)).copy_(x)
 
     @staticmethod
     def backward(ctx: Ctx, grad: Tensor) -> Result:

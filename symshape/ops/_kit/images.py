@@ -60,7 +60,7 @@ def spatial_rank(op: OpOverload) -> int:
 
 def is_channels_last(x: Tensor) -> bool:
     last = _CHANNELS_LAST.get(x.dim())
-    return last is not None and not x.is_contiguous() and x.is_contiguous(memory_format=last)
+    return last is not None and x.is_contiguous(memory_format=last) and not x.is_contiguous()
 
 
 def formatted_like(x: Tensor, like: Tensor) -> Tensor:

@@ -12,13 +12,15 @@ from symshape._compat import backend
 from symshape._effects import effect
 from symshape.layouts import access, cuts
 from symshape.layouts.cuts import Cut, inverse
-from symshape.layouts.layout import Layout, dense, dense_order, mapped
+from symshape.layouts.layout import Layout, branch, dense, dense_order, mapped
 from symshape.runtime.capacity import capacities_of, reserve
 from symshape.runtime.context import here
 from symshape.runtime.sizes import on_device
 from symshape.symbolic.terms import Dim
 from symshape.tensors.padded.compact import take_rows, unravel
 from symshape.tensors.padded.value import Padded, along, derived_from, fit
+
+_Access = Callable[[Layout, Layout], Tensor]  # of a home and a view
 
 _MOVES: dict[str, Callable[..., Tensor]] = {
     "reshape": Tensor.reshape,
@@ -142,6 +144,18 @@ def _gathered_once(home: Layout, buffer: Tensor, view: Layout, shape: tuple[int,
     return cache[key]
 
 
+def _by_cases(home: Layout, view: Layout, where: torch.device, run: _Access) -> Tensor:
+    """For a home that forks. Its buffer is the same on both sides, and only addresses differ."""
+    fork = home.fork
+    assert fork is not None
+
+    def side(truth: bool) -> Tensor:
+        return run(branch(home, fork, truth), branch(view, fork, truth))
+
+    truth = on_device(fork, where)
+    return torch.where(truth, side(True), side(False)) if isinstance(truth, Tensor) else side(truth)
+
+
 def read(home: Layout, buffer: Tensor, view: Layout, is_shared: bool = False) -> Tensor:
     """The padded entries of ``view``. They may share memory with ``buffer``.
 
@@ -150,6 +164,8 @@ def read(home: Layout, buffer: Tensor, view: Layout, is_shared: bool = False) ->
     shape = reserve(view.sizes, buffer.dtype)
     if 0 in shape or not buffer.numel():
         return buffer.new_zeros(shape)
+    if home.fork is not None:
+        return _by_cases(home, view, buffer.device, lambda h, v: read(h, buffer, v, is_shared))
     window = _window(home, buffer, view, shape)
     moves = cuts.moves(home, buffer.shape, window) if window else None
     if moves is None:
@@ -165,6 +181,8 @@ def write(home: Layout, buffer: Tensor, view: Layout, value: Tensor) -> Tensor:
     """A new buffer, in which the valid entries of ``view`` are those of the padded ``value``."""
     if not value.numel() or not buffer.numel():
         return buffer
+    if home.fork is not None:
+        return _by_cases(home, view, buffer.device, lambda h, v: write(h, buffer, v, value))
     order, shape = dense_order(home) or (), tuple(value.shape)
     ordered = _permuted(buffer, order)
     window = _window(home, buffer, view, shape)
