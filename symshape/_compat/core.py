@@ -49,6 +49,9 @@ any_requires_grad = private("torch._C", "_any_requires_grad")
 no_autocast = private("torch._C", "_DisableAutocast")
 any_autocast = private("torch._C", "_is_any_autocast_enabled")
 no_autograd = private("torch._C", "_AutoDispatchBelowADInplaceOrView")
+is_beneath_autograd = functools.partial(
+    private("torch._C", "_dispatch_tls_is_dispatch_key_excluded"), DispatchKey.ADInplaceOrView
+)
 as_when_called = private("torch._C", "_RestorePythonTLSSnapshot")  # autograd included
 push_dispatch_mode = private("torch._C", "_push_on_torch_dispatch_stack")
 pop_dispatch_mode = functools.partial(private("torch._C", "_pop_torch_dispatch_stack"), None)

@@ -36,6 +36,10 @@ def in_forward_ad() -> bool:
     return forward_ad._current_level >= 0
 
 
+def outside_forward_ad() -> contextlib.AbstractContextManager[None]:
+    return _replaced(forward_ad, "_current_level", -1)
+
+
 def is_transformed() -> bool:
     """Whether tensors may be a transform's wrappers, or carry tangents."""
     return in_func_transform() or forward_ad._current_level >= 0

@@ -23,6 +23,7 @@ from symshape.runtime.context import Context, active, here, local, refusal
 from symshape.runtime.numbers import SymNumber
 from symshape.runtime.scope import Scope
 from symshape.runtime.symint import is_ours
+from symshape.tensors.pairs import pending, settle
 from symshape.tensors.tensor import GradTracked, Reentrant, Tracked, become
 
 _QUERIES = {id(op): query for op, query in QUERIES.items()}  # an op's own hash runs in Python
@@ -87,10 +88,14 @@ class FunctionMode(TorchFunctionMode):
             if types and _any_foreign(types, "__torch_function__"):
                 return func(*args, **kwargs)
             with core.no_subclass_functions():
+                if pending.writes:  # from a call that passes no function mode
+                    settle()
                 if is_transformed() or func is torch.autograd.grad:  # as the last step of vjp
                     result = transformed.call(_call, func, types, args, kwargs)
                 else:
                     result = _call(func, types, args, kwargs)
+                if pending.writes:
+                    settle()
                 if type(result) is GradTracked:  # torch.autograd.backward passes no function mode
                     track_backward_from(result.grad_fn, self.context.scope)
                 elif type(result) is torch.SymInt and is_ours(result):  # made in C++

@@ -193,7 +193,7 @@ def _write(call: Call) -> Result:
         for target in targets:
             known.forget(target)
     for target in targets:
-        may_alias.repeat_write(target, call.tensors)
+        may_alias.repeat_write(target)
     return result
 
 

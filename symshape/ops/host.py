@@ -8,11 +8,13 @@ from collections.abc import Iterator
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
 from symshape._compat import core
 from symshape._compat.backend import backend_of
 from symshape._compat.core import Argument, Func, OpOverload, Result
 from symshape._compat.names import aten
+from symshape._compat.transforms import in_forward_ad, outside_forward_ad
 from symshape.dispatch.modes import DispatchMode, watched
 from symshape.dispatch.registry import function, intercept
 from symshape.ops._kit.numbers import as_symints
@@ -107,6 +109,11 @@ def _converted(func: Func, x: Tensor) -> Result:
 
 @function(Tensor.__repr__)
 def show(func: Func, x: Tensor, **options: Argument) -> str:
+    if in_forward_ad():  # torch would look for the tangent beneath autograd, where it cannot
+        tangent = forward_ad.unpack_dual(x).tangent
+        with outside_forward_ad():
+            text = show(func, x, **options)
+            return text if tangent is None else f"{text[:-1]}, tangent={show(func, tangent)})"
     if type(x) is not Tracked and not is_forgotten_view(x):
         sync("printing", on_host=x.is_cpu)
         with untracked(), _as_plain(x):

@@ -9,10 +9,11 @@ from torch import Tensor
 
 from symshape._compat.core import Argument, Func, Result
 from symshape._compat.names import aten
+from symshape._compat.transforms import innermost, is_transformed, is_wrapper
 from symshape.dispatch.modes import watched
 from symshape.dispatch.registry import function
 from symshape.layouts import reshape, views
-from symshape.layouts.layout import Sizes, dense
+from symshape.layouts.layout import Sizes, dense, is_ordered
 from symshape.ops._kit.numbers import number
 from symshape.runtime import judge
 from symshape.runtime.context import untracked
@@ -21,7 +22,14 @@ from symshape.runtime.sizes import Size, to_terms
 from symshape.runtime.symint import to_symints
 from symshape.symbolic.terms import product
 from symshape.tensors import may_alias
-from symshape.tensors.tensor import Tracked, contiguity, is_dynamic, is_forgotten_view, layout_of
+from symshape.tensors.tensor import (
+    Tracked,
+    contiguity,
+    format_order,
+    is_dynamic,
+    is_forgotten_view,
+    layout_of,
+)
 
 
 def _reshaped(x: Tensor, sizes: Sequence[Size]) -> Tensor:
@@ -33,7 +41,7 @@ def _reshaped(x: Tensor, sizes: Sequence[Size]) -> Tensor:
         if (linked := _reshaped_by_cases(x, wanted)) is not None:
             return linked
         is_view = bool(reshape.view_at_these_sizes(judge, layout, wanted, "reshape"))
-    elif not is_view and type(x) is Tracked and contiguity(x) is False:
+    elif not is_view and _cannot_link(x):
         is_view = reshape.may_be_view(judge, layout, wanted) and bool(
             reshape.view_at_these_sizes(judge, layout, wanted, "reshape")
         )
@@ -42,19 +50,25 @@ def _reshaped(x: Tensor, sizes: Sequence[Size]) -> Tensor:
     return aten._unsafe_view.default(_copied(x), to_symints(wanted))
 
 
+def _cannot_link(x: Tensor) -> bool:
+    """A copy stands for a view only of a tensor that may be contiguous, and is not wrapped."""
+    return contiguity(x) is False if type(x) is Tracked else is_wrapper(x)
+
+
 def _reshaped_by_cases(x: Tensor, sizes: Sizes) -> Tensor | None:
-    """For a layout that forks: a linked copy. To autograd it is a view, if it generally is one."""
-    found = reshape.copy_or_view(judge, layout_of(x), sizes)
-    if found is None or x.is_conj() or x.is_neg():
+    """For a layout that forks: a linked copy."""
+    if type(x) is not Tracked or x.is_conj() or x.is_neg() or is_transformed():
         return None
-    if found.is_view[-1] is True:
-        return aten._reshape_alias.default(x, to_symints(sizes), to_symints(found.layout.strides))
-    return aten._unsafe_view.default(x, to_symints(sizes))
+    if (found := reshape.copy_or_view(judge, layout_of(x), sizes)) is None:
+        return None
+    copy = aten._unsafe_view.default(x, to_symints(sizes))
+    may_alias.pair(copy, x, found.is_view[-1] is True)
+    return copy
 
 
-def _copied(x: Tensor) -> Tensor:
-    copy = x.clone(memory_format=torch.contiguous_format)
-    if type(x) is Tracked and isinstance(is_view := contiguity(x), torch.SymBool):
+def _copied(x: Tensor, memory_format: torch.memory_format = torch.contiguous_format) -> Tensor:
+    copy = x.clone(memory_format=memory_format)
+    if type(x) is Tracked and isinstance(is_view := contiguity(x, memory_format), torch.SymBool):
         with untracked():
             may_alias.link(copy, x, is_view)
     return copy
@@ -64,27 +78,39 @@ def _copied(x: Tensor) -> Tensor:
 def contiguous(
     func: Func, x: Tensor, memory_format: torch.memory_format = torch.contiguous_format
 ) -> Result:
-    if type(x) is not Tracked or memory_format is not torch.contiguous_format:
+    if type(innermost(x)) is not Tracked or memory_format is torch.preserve_format:
         return NotImplemented
-    if contiguity(x) is True:
+    layout = layout_of(x)
+    if (order := format_order(memory_format, len(layout.sizes))) is None:
+        return NotImplemented
+    if (is_so := is_ordered(layout, order, judge.facts(layout.symbols))) is True:
         return x
-    if (layout := layout_of(x)).fork is not None:
-        if (linked := _reshaped_by_cases(x, layout.sizes)) is not None:
-            return linked
-        return x if x.is_contiguous() else x.clone(memory_format=memory_format)
-    return _copied(x)
+    if type(x) is Tracked and layout.fork is None:
+        return _copied(x, memory_format)
+    is_row_major = memory_format is torch.contiguous_format
+    if is_row_major and (linked := _reshaped_by_cases(x, layout.sizes)) is not None:
+        return linked
+    return x if judge.decide(is_so, "contiguous") else x.clone(memory_format=memory_format)
 
 
 @function("reshape")
 def reshape_(func: Func, input: Tensor, *sizes: Argument) -> Tensor:
-    if type(input) is not Tracked or not sizes:
+    if type(innermost(input)) is not Tracked or not sizes:
         return NotImplemented
     return _reshaped(input, sizes[0] if isinstance(sizes[0], Sequence) else sizes)
 
 
 @function(Tensor.reshape_as)
 def reshape_as(func: Func, x: Tensor, other: Tensor) -> Result:
-    return _reshaped(x, other.shape) if Tracked in (type(x), type(other)) else NotImplemented
+    if Tracked not in (type(innermost(x)), type(innermost(other))):
+        return NotImplemented
+    return _reshaped(x, other.shape)
+
+
+@function("ravel")
+def ravel(func: Func, input: Tensor) -> Result:
+    whole = contiguous(func, input)
+    return whole if whole is NotImplemented else whole.view(-1)
 
 
 @function(Tensor.view_as)

@@ -40,7 +40,6 @@ from symshape.tensors.tensor import (
     fills_its_memory,
     is_dynamic,
     layout_of,
-    memory_key,
     storage_of,
     unwrap,
     wrap,
@@ -252,8 +251,8 @@ for _name in ("diagonal", "select", "slice"):
     _register(_backward, _name, f"{_name}_backward")
 
 
-@intercept(aten._reshape_alias.default, aten._unsafe_view.default)
-def linked_copy(op: OpOverload, x: Tensor, sizes: Sequence[Size], *strides: Argument) -> Result:
+@intercept(aten._unsafe_view.default)
+def linked_copy(op: OpOverload, x: Tensor, sizes: Sequence[Size]) -> Result:
     """For ``reshape`` and ``contiguous``, of a tensor that they alias in only some of its cases."""
     if type(x) is not Tracked or x._layout.fork is None:
         return NotImplemented
@@ -289,8 +288,6 @@ def as_strided_of_a_view(func: Func, input: Tensor, *args: Argument, **kwargs: A
         return NotImplemented
     if input.is_conj() or input.is_neg():
         return NotImplemented
-    if type(input) is Tracked and memory_key(input) is not memory_key(base):
-        may_alias.require_a_true_view(input)
     view = func(input, *args, **kwargs)
     result = _OfTheBase.apply(view)
     core.allow_writes_as_for(result, view)

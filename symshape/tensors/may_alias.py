@@ -16,29 +16,24 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from symshape._compat import core
 from symshape._effects import effect, no_plan
 from symshape.layouts.layout import cases, dense
-from symshape.runtime.checks import require
 from symshape.runtime.context import here
 from symshape.runtime.sizes import on_device, to_term
 from symshape.runtime.symint import to_symint
 from symshape.runtime.syncs import decide
-from symshape.symbolic.terms import Condition, all_of, any_of, negate
+from symshape.symbolic.terms import Condition, all_of, any_of
 from symshape.tensors.padded import strided
+from symshape.tensors.pairs import CAUSE, Pair, pending
 from symshape.tensors.storage import Storage
 from symshape.tensors.tensor import Tracked, layout_of, memory_key, store, unwrap, wrap
-
-CAUSE = "a write to what may be a view"
-_OTHER_ORDER = (
-    "at these sizes eager orders the strides of a result on overlapping windows the other way, so "
-    "gradients cannot follow this use of its reshape. Call contiguous() on the windows"
-)
 
 
 class _Link(NamedTuple):
     source: Tracked
     is_view: torch.SymBool
-    suits_autograd: torch.SymBool | None = None  # for a source that forks
+    pair: Pair | None = None
 
 
 class _Links(weakref.WeakKeyDictionary[Storage, _Link]):
@@ -58,18 +53,19 @@ def link(copy: Tensor, source: Tracked, is_view: torch.SymBool) -> None:
 
 
 def link_cases(copy: Tracked, source: Tracked, is_view: Sequence[Condition]) -> None:
-    """``is_view`` has an entry for each case of the source's layout. Autograd believes the last."""
+    """``is_view`` has an entry for each case of the source's layout."""
     either = any_of(*map(all_of, (when for when, _ in cases(layout_of(source))), is_view))
     if either is not False:
         no_plan()
-        suits = either if is_view[-1] is True else negate(either)
-        _forked[copy._storage] = _Link(_twin(source), to_symint(either), to_symint(suits))
+        _forked[copy._storage] = _Link(_twin(source), to_symint(either))
 
 
-def require_a_true_view(view: Tracked) -> None:
-    """For going by a view's base, which for a linked copy is right in the general case alone."""
-    if (found := _forked.get(view._storage)) is not None:
-        require(found.is_view, _OTHER_ORDER)
+def pair(copy: Tracked, source: Tracked, is_generally_view: bool) -> None:
+    """Link their histories too, where autograd keeps any."""
+    is_unseen = core.is_beneath_autograd() or copy.is_inference() or source.is_inference()
+    if not is_unseen and (found := _forked.get(copy._storage)) is not None:
+        made = Pair(copy, source, found.is_view, is_generally_view)
+        _forked[copy._storage] = found._replace(pair=made)
 
 
 def has_links() -> bool:
@@ -77,29 +73,29 @@ def has_links() -> bool:
 
 
 @effect
-def repeat_write(target: Tensor, arguments: list[Tensor]) -> None:
-    if has_links():
-        has_grad = torch.is_grad_enabled() and any(x.requires_grad for x in arguments)
-        _spread(memory_key(target), {**here().scope.state[_Links], **_forked}, has_grad)
+def repeat_write(target: Tensor) -> None:
+    if has_links() and not pending.is_settling:
+        _spread(memory_key(target), {**here().scope.state[_Links], **_forked})
 
 
-def _spread(written: Hashable, links: dict[Storage, _Link], has_grad: bool) -> None:
+def _spread(written: Hashable, links: dict[Storage, _Link]) -> None:
     """Repeat the write across each link of that memory, and on from there."""
-    for storage, (source, is_view, suits_autograd) in list(links.items()):
+    for storage, (source, is_view, paired) in list(links.items()):
         ends = storage, memory_key(source)
         if not any(written is end for end in ends) or links.pop(storage, None) is None:
             continue
-        if suits_autograd is None:
-            truth = decide(to_term(is_view), CAUSE)
-        else:
-            require(suits_autograd if has_grad else True, _OTHER_ORDER)
+        if storage in _forked:
             truth = on_device(to_term(is_view), storage.device)
+        else:
+            truth = decide(to_term(is_view), CAUSE)
         if truth is not False:
             home, _ = storage.current()
             whole = dense(layout_of(source).sizes) if home.is_row_major else home
             copy = wrap(storage, whole, source.dtype)
             _assign(*((source, copy) if written is storage else (copy, source)), truth)
-            _spread(ends[written is storage], links, has_grad)
+            if paired is not None:
+                paired.note_write(storage, to_source=written is not storage)
+            _spread(ends[written is storage], links)
 
 
 def _assign(target: Tracked, source: Tracked, truth: bool | Tensor) -> None:

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from torch.autograd import forward_ad
 
 import symshape
 from symshape import track
@@ -79,16 +80,127 @@ def test_training_on_windows_reads_nothing(device):
         loss(torch.arange(8.0).to(device).requires_grad_()).backward()
 
 
-@pytest.mark.parametrize("use", [lambda z: z[1:].mul_(3), lambda z: z.as_strided((2,), (2,), 1)])
-def test_gradients_follow_a_reshape_or_say_why_not(device, use):
-    def program(x, count):
-        y = windows(x, count) * 2
-        return use(y.reshape(-1)).square(), y.square()
+class Triple(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        ctx.mark_dirty(x)
+        return x.mul_(3)
+
+    @staticmethod
+    def backward(ctx, grad):
+        return grad * 3
+
+
+USES = {
+    "relu_": lambda y, z: z.relu_(),
+    "a slice": lambda y, z: z[1:].mul_(3),
+    "the source": lambda y, z: y[1:].mul_(3),
+    "a sibling": lambda y, z: y.flatten().sin_(),
+    "a new layout": lambda y, z: z.view_as(z).unsqueeze_(0).mul_(3),
+    "no gradient": lambda y, z: z.detach().mul_(3),
+    "a custom function": lambda y, z: Triple.apply(z),
+    "as_strided": lambda y, z: z.as_strided((2,), (2,), 1),
+}
+ALIASES = {
+    "reshape": lambda y: y.reshape(-1),
+    "contiguous": lambda y: y.contiguous(),
+    "generally a copy": lambda y: y.t().reshape(-1),
+}
+
+
+@pytest.mark.parametrize("use", USES)
+@pytest.mark.parametrize("alias", ALIASES)
+@pytest.mark.parametrize("count", [2, 5])
+def test_gradients_follow_a_reshape_in_either_order(device, use, alias, count):
+    def program(x):
+        y = windows(x, count) * 2 - 3
+        z = ALIASES[alias](y)
+        return USES[use](y, z).square(), y.square(), z.cos()
 
     x = torch.arange(8.0).requires_grad_()
-    assert_matches_eager(lambda x: program(x, 5), x, device=device, padding="bound")
-    with pytest.raises(symshape.CheckError, match="contiguous"), track(padding="bound"):
-        program(x.to(device), 2)
+    assert_matches_eager(program, x, device=device, padding="bound")
+
+
+@pytest.mark.parametrize("write", [lambda z: z.relu_(), lambda z: z.detach().zero_()])
+def test_a_write_spoils_a_saved_source_where_it_does_in_eager(device, write):
+    def loss(x, count):
+        y = windows(x, count).exp()
+        write(y.contiguous())
+        return y.sum()
+
+    x = torch.arange(8.0).requires_grad_()
+    assert_matches_eager(lambda x: loss(x, 2), x, device=device, padding="bound")
+    with pytest.raises(RuntimeError, match="modified by an inplace"), track(padding="bound"):
+        loss(x.to(device), 5).backward()
+
+
+@pytest.mark.parametrize("count", [2, 5])
+def test_tangents_and_second_derivatives_follow_a_write_through_a_reshape(device, count):
+    def tangent(x):
+        y = windows(x, count) * 2
+        flat = y.reshape(-1)
+        with forward_ad.dual_level():
+            factor = forward_ad.make_dual(x.sum(), x.mean())
+            flat.mul_(factor)
+            return forward_ad.unpack_dual(y + factor).tangent + 0
+
+    def gradient(x):
+        y = windows(x, count) * 2 - 3
+        y.contiguous().relu_()
+        return torch.autograd.grad(y.pow(3).sum(), x, create_graph=True)
+
+    assert_matches_eager(tangent, torch.arange(8.0), device=device, padding="bound")
+    x = torch.arange(8.0).requires_grad_()
+    assert_matches_eager(gradient, x, device=device, padding="bound")
+
+
+TRANSFORMS = {
+    "grad": lambda f, x: torch.func.grad(f)(x),
+    "jvp": lambda f, x: torch.func.jvp(f, (x,), (x.cos(),)),
+    "vmap": lambda f, x: torch.func.vmap(f)(torch.stack([x, x.flip(0)])),
+}
+
+
+@pytest.mark.parametrize("transform", TRANSFORMS)
+@pytest.mark.parametrize("alias", ALIASES)
+@pytest.mark.parametrize("count", [2, 5])
+def test_a_transform_sees_a_write_through_a_reshape(device, transform, alias, count):
+    def program(x):
+        kept = (x < count + 2).nonzero()[:, 0]
+
+        def loss(v):
+            y = v[kept].unfold(0, 3, 1) * 2 - 3
+            ALIASES[alias](y).relu_()
+            return y.square().sum()
+
+        return TRANSFORMS[transform](loss, x)
+
+    assert_matches_eager(program, torch.arange(8.0), device=device, padding="bound")
+
+
+@pytest.mark.parametrize("count", [2, 5])
+def test_channels_last_windows_are_their_own_contiguous_form(device, count):
+    def program(x):
+        y = (windows(x, count) * 2)[None, :, :, None].permute(0, 2, 1, 3)
+        z = y.contiguous(memory_format=torch.channels_last)
+        return z.neg_(), y
+
+    assert_matches_eager(program, torch.arange(8.0), device=device, padding="bound")
+
+
+def test_a_captured_write_through_a_reshape_has_eagers_gradients(device):
+    def loss(x):
+        y = x[x > 0].unfold(0, 3, 1) * 2 - 5
+        y.contiguous().relu_()
+        return y.square().sum()
+
+    captured = symshape.capture(loss)
+    for count in (5, 2, 3, 2, 5):
+        x = (torch.arange(8.0) + 1).masked_fill(torch.arange(8) >= count + 2, 0)
+        ours, theirs = x.clone().to(device).requires_grad_(), x.requires_grad_()
+        captured(ours).backward()
+        loss(theirs).backward()
+        assert ours.grad.tolist() == theirs.grad.tolist()
 
 
 @pytest.mark.parametrize(("count", "total"), [(2, 18), (3, 0)])

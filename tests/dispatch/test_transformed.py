@@ -1,9 +1,11 @@
 """``torch.func``, forward-mode AD and vectorized Jacobians in a block."""
 
 import functools
+import re
 
 import pytest
 import torch
+from torch.autograd import forward_ad
 from torch.func import grad, jacrev, vmap
 
 import symshape
@@ -70,6 +72,39 @@ def test_a_write_is_not_repeated():
         return h.sum()
 
     check(lambda x, w: grad(f)(w), "cpu")
+
+
+ALIASES = {
+    "contiguous": lambda y: y.contiguous(),
+    "reshape": lambda y: y.reshape(-1),
+    "reshape_as": lambda y: y.reshape_as(y.sum(0).repeat(2)),
+    "flatten": lambda y: y.flatten(),
+    "ravel": lambda y: y.ravel(),
+}
+
+
+@pytest.mark.parametrize("transform", ["grad", "jvp", "vmap"])
+@pytest.mark.parametrize("alias", ALIASES)
+@pytest.mark.parametrize("columns", [2, 3])
+def test_a_write_reaches_a_slice_only_if_it_is_whole(transform, alias, columns):
+    def program(x, w):
+        count = (w > (0.8 if columns == 2 else 0)).nonzero().shape[0]
+
+        def f(w):
+            y = (x[:2] * w)[:, :count]
+            ALIASES[alias](y).neg_()
+            return y.exp().sum()
+
+        return TRANSFORMS[transform](f, w)
+
+    check(program, "cpu")
+
+
+def test_a_dual_tensor_prints_with_its_tangent(device):
+    with symshape.track(padding="bound"), forward_ad.dual_level():
+        x = torch.tensor([1.0, -1.0, 2.0], device=device)
+        text = str(forward_ad.make_dual(x, x * 2)[x > 0])
+    assert re.fullmatch(r"tensor\(\[1\., 2\.\].*, tangent=tensor\(\[2\., 4\.\].*\)\)", text)
 
 
 def test_a_batched_backward_through_a_write_says_what_to_do():

@@ -67,15 +67,6 @@ def test_an_unreported_read_would_be_caught():
         x.cpu()
 
 
-def is_the_other_order(error):
-    """The contract's error for gradients through a reshape of short windows.
-
-    Autograd gets there first if the reshape is of one of several views, as from ``split``.
-    """
-    said = ("overlapping windows the other way", "ReshapeAliasBackward0 is a view and is being mod")
-    return isinstance(error, RuntimeError) and any(words in str(error) for words in said)
-
-
 def finish_step():
     import torch_xla
 
@@ -161,11 +152,9 @@ def test_random_programs_match_eager(generate, device, quick, full):
                         check(*program, device, padding)
                     counts.append(len(names))
         except AssertionError as error:  # go on, so that one long run shows them all
-            is_refused = generate is programs.window_program and is_the_other_order(error.__cause__)
-            (refusals if is_refused else mismatches).append(f"{error}\n{error.__cause__!r}")
+            mismatches.append(f"{error}\n{error.__cause__!r}")
 
-    mismatches, refusals, unplanned = [], [], {"cold": [], "warm": []}
+    mismatches, unplanned = [], {"cold": [], "warm": []}
     run()
-    assert len(refusals) <= 1 + len(unplanned["warm"]) * 0.03, refusals[:5]
     assert not mismatches, "\n\n".join(sorted(mismatches, key=len)[:5])
     assert sum(unplanned["warm"]) < sum(unplanned["cold"]) * 0.7
