@@ -20,6 +20,7 @@ in_func_transform = private("torch._C", "_are_functorch_transforms_active")
 no_func_transforms = private("torch._C", "_DisableFuncTorch")
 _is_wrapper = private("torch._C", "_functorch.is_functorch_wrapped_tensor")
 _is_batched = private("torch._C", "_functorch.is_batchedtensor")
+_transforms = private("torch._C", "_functorch.get_interpreter_stack")
 _frames = private("torch._C", "_dynamo.eval_frame")
 _unwrapped = private("torch._C", "_functorch.get_unwrapped")
 
@@ -34,6 +35,11 @@ _COMPLAINTS = (
 
 def in_forward_ad() -> bool:
     return forward_ad._current_level >= 0
+
+
+def in_functionalize() -> bool:
+    """Whether one of the transforms under way is ``torch.func.functionalize``."""
+    return any(level.key().name == "Functionalize" for level in _transforms() or ())
 
 
 def outside_forward_ad() -> contextlib.AbstractContextManager[None]:

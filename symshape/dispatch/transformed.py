@@ -25,7 +25,7 @@ from symshape.runtime.context import refusal, using
 from symshape.runtime.numbers import SYMBOLIC
 from symshape.runtime.sizes import to_term
 from symshape.runtime.syncs import read
-from symshape.tensors.tensor import Tracked, layout_of
+from symshape.tensors.tensor import Tracked, bind, layout_of
 
 _PLAIN_QUERIES = {
     aten.sym_size.default: aten.size.default,
@@ -46,6 +46,10 @@ _ABOUT_THE_TENSOR = {
 class _TrueSizes(core.TorchDispatchMode):
     """Above tracking, it tells C++ the true layouts, so that new wrappers hold plain numbers."""
 
+    def __init__(self) -> None:
+        super().__init__()
+        self.is_functionalized = transforms.in_functionalize()
+
     def __torch_dispatch__(
         self, op: OpOverload, types: Types, args: Args = (), kwargs: Kwargs | None = None
     ) -> Result:
@@ -56,7 +60,24 @@ class _TrueSizes(core.TorchDispatchMode):
         for tensor in tensors_in(result):
             if type(tensor) is Tracked:
                 _read_layout(tensor)
+        if self.is_functionalized and not op._schema.is_mutable:
+            return map_values(_with_sizes_in_cpp, result)
         return result
+
+
+def _with_sizes_in_cpp(value: Argument) -> Argument:
+    """The wrapper of ``functionalize`` counts elements by C++'s own sizes, which are all 1."""
+    if type(value) is not Tracked:
+        return value
+    with core.no_functions(), using():
+        layout = layout_of(value)
+        sizes = [read(size, PLAIN_SIZES) for size in layout.sizes]
+        with torch.inference_mode(value.is_inference()):
+            twin = core.make_wrapper(Tracked, sizes, dtype=value.dtype, device=value.device)
+        bind(twin, value._storage, layout)
+        core.set_conj(twin, value.is_conj())
+        core.set_neg(twin, value.is_neg())
+    return twin
 
 
 def _read_layout(tensor: Tensor) -> None:
@@ -72,8 +93,7 @@ def call(run: Func, func: Func, types: Types, args: Args, kwargs: Kwargs) -> Res
     if is_backward and transforms.in_func_transform():
         kwargs = kwargs | {"retain_graph": True}  # for a second try; it ends with the transform
     try:
-        if transforms.in_func_transform() and transforms.in_forward_ad() and _computes(func):
-            # Setting a tangent reads the sizes anyway, and may want plain ones after a write.
+        if _wants_true_sizes() and _computes(func):
             return at_true_sizes(handled, *args, **kwargs)
         return run(func, types, args, kwargs)
     except RuntimeError as error:
@@ -92,6 +112,12 @@ def call(run: Func, func: Func, types: Types, args: Args, kwargs: Kwargs) -> Res
             "transforms an op for which torch needs plain sizes.\n"
             "Give the tensor those beforehand: x = x.reshape([int(n) for n in x.shape])."
         ) from error
+
+
+def _wants_true_sizes() -> bool:
+    """Setting a tangent reads the sizes anyway, and may want plain ones after a write."""
+    is_forward = transforms.in_func_transform() and transforms.in_forward_ad()
+    return is_forward or transforms.in_functionalize()
 
 
 def _computes(func: Func) -> bool:
@@ -130,7 +156,10 @@ def _pinned(value: Argument) -> Argument:
     if isinstance(value, SYMBOLIC):
         return read(to_term(value), PLAIN_SIZES)
     if isinstance(value, Tensor) and transforms.is_wrapper(value):
-        if not core.has_symbolic_sizes(value):
+        is_miscounted = (
+            type(transforms.innermost(value)) is Tracked and transforms.in_functionalize()
+        )
+        if not (is_miscounted or core.has_symbolic_sizes(value)):
             return value
         _read_layout(value)
         return aten.alias.default(value)

@@ -6,7 +6,7 @@ import re
 import pytest
 import torch
 from torch.autograd import forward_ad
-from torch.func import grad, jacrev, vmap
+from torch.func import functionalize, grad, jacrev, vmap
 
 import symshape
 from tests.programs.transforms import (
@@ -98,6 +98,26 @@ def test_a_write_reaches_a_slice_only_if_it_is_whole(transform, alias, columns):
         return TRANSFORMS[transform](f, w)
 
     check(program, "cpu")
+
+
+FUNCTIONALIZED = {
+    "numel": lambda h: h * h.numel(),
+    "a copying reshape": lambda h: h.t().reshape(-1),
+    "a batched product": lambda h: h.expand(2, -1, -1) @ h.t(),
+    "a write": lambda h: h[1:].mul_(2).sum() + h,
+    "a conjugate": lambda h: torch.complex(h, h).conj().imag * 2,
+}
+
+
+@pytest.mark.parametrize("name", FUNCTIONALIZED)
+def test_functionalize(name):
+    """On the CPU alone: torch cannot functionalize an XLA tensor."""
+
+    def transform(f, at):
+        return functionalize(f)(at), grad(functionalize(lambda at: f(at).sum()))(at)
+
+    for place in PLACES.values():
+        check(functools.partial(place, transform, FUNCTIONALIZED[name]), "cpu")
 
 
 def test_a_dual_tensor_prints_with_its_tangent(device):

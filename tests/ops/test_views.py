@@ -185,6 +185,27 @@ def test_a_view_that_is_legal_at_some_sizes(setting):
         )
 
 
+MAY_BE_VIEWS = {
+    "contiguous": lambda y: y.contiguous(),
+    "reshape": lambda y: y.reshape(-1),
+    "ravel": torch.ravel,
+    "channels last": lambda y: (
+        y[None, :, None].permute(0, 3, 2, 1).contiguous(memory_format=torch.channels_last)
+    ),
+}
+
+
+@pytest.mark.parametrize("name", MAY_BE_VIEWS)
+@pytest.mark.parametrize("columns", [2, 4])
+def test_a_slice_is_aliased_where_it_covers_its_dimension(device, name, columns):
+    def program(x):
+        y = (x * 2)[:, : (x[0] < columns).nonzero().shape[0]]
+        z = MAY_BE_VIEWS[name](y).neg_()
+        return y + 0, y.add_(1), z
+
+    assert_matches_eager(program, torch.arange(8.0).view(2, 4), device=device, padding="bound")
+
+
 @pytest.mark.parametrize("floor", [11, 3])
 def test_the_gradient_of_expanding_a_size_that_may_be_one(setting, floor):
     def program(x):
