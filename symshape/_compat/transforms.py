@@ -39,7 +39,8 @@ def in_forward_ad() -> bool:
 
 def in_functionalize() -> bool:
     """Whether one of the transforms under way is ``torch.func.functionalize``."""
-    return any(level.key().name == "Functionalize" for level in _transforms() or ())
+    levels = _transforms and _transforms()
+    return any(level.key().name == "Functionalize" for level in levels or ())
 
 
 def outside_forward_ad() -> contextlib.AbstractContextManager[None]:

@@ -9,11 +9,11 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from symshape._compat import core, xla
+from symshape._compat import core, fx, xla
 from symshape._compat.core import Args, Argument, Func, Kwargs, OpOverload, Result, Types
 from symshape._compat.names import Unavailable, aten
 from symshape._compat.transforms import is_transformed, is_wrapper, never_compiled
-from symshape.dispatch import native, plans, spellings, transformed
+from symshape.dispatch import graphs, native, plans, spellings, transformed
 from symshape.dispatch.mutation import Rebind
 from symshape.dispatch.plain_numbers import read_numbers
 from symshape.dispatch.queries import QUERIES, plain_sizes
@@ -63,6 +63,9 @@ class DispatchMode(core.TorchDispatchMode):
         local.context = context
         try:
             with core.no_functions(), core.excluding_functionalize(context.is_recorded):
+                if fx.is_tracing() and not query:
+                    run = functools.partial(plans.run, dispatch, context)
+                    return graphs.record(run, op, args, kwargs or {})
                 return plans.run(dispatch, context, op, args, kwargs or {})
         finally:
             local.context = outer
@@ -90,7 +93,9 @@ class FunctionMode(TorchFunctionMode):
             with core.no_subclass_functions():
                 if pending.writes:  # from a call that passes no function mode
                     settle()
-                if is_transformed() or func is torch.autograd.grad:  # as the last step of vjp
+                if fx.is_tracing():
+                    result = transformed.call_in_graph(_call, func, types, args, kwargs)
+                elif is_transformed() or func is torch.autograd.grad:  # as the last step of vjp
                     result = transformed.call(_call, func, types, args, kwargs)
                 else:
                     result = _call(func, types, args, kwargs)
@@ -111,6 +116,11 @@ class FunctionMode(TorchFunctionMode):
             local.context = outer
 
     def _rebind(self, rebind: Rebind) -> Result:
+        if fx.is_tracing():
+            raise refusal(
+                "changes in place the layout of a plain tensor, which make_fx cannot follow.\n"
+                "Use the op that returns a new tensor."
+            ) from None
         for target, source in rebind.changes:
             if target.requires_grad:
                 raise refusal(

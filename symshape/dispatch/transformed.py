@@ -13,7 +13,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from symshape._compat import core, transforms
+from symshape._compat import core, fx, transforms
 from symshape._compat.core import Args, Argument, Func, Kwargs, OpOverload, Result, Types
 from symshape._compat.names import aten
 from symshape._compat.trees import map_values, tensors_in
@@ -41,6 +41,7 @@ _ABOUT_THE_TENSOR = {
     "retain_grad",
     "detach_",
 }
+_FOR_THE_HOST = {"tolist", "numpy", "__array__", "__repr__", "__format__", "__reduce_ex__"}
 
 
 class _TrueSizes(core.TorchDispatchMode):
@@ -77,6 +78,8 @@ def _with_sizes_in_cpp(value: Argument) -> Argument:
         bind(twin, value._storage, layout)
         core.set_conj(twin, value.is_conj())
         core.set_neg(twin, value.is_neg())
+        if fx.is_tracing():
+            fx.add_node(aten.alias.default, (fx.proxy_of(value),), {}, twin)
     return twin
 
 
@@ -112,6 +115,17 @@ def call(run: Func, func: Func, types: Types, args: Args, kwargs: Kwargs) -> Res
             "transforms an op for which torch needs plain sizes.\n"
             "Give the tensor those beforehand: x = x.reshape([int(n) for n in x.shape])."
         ) from error
+
+
+def call_in_graph(run: Func, func: Func, types: Types, args: Args, kwargs: Kwargs) -> Result:
+    """Under ``make_fx``, which has to see all work as ATen ops, so most handlers get no turn."""
+    if getattr(func, "__name__", "") in _FOR_THE_HOST:
+        with fx.paused():
+            return run(func, types, args, kwargs)
+    if _computes(func):
+        return at_true_sizes(func, *args, **kwargs)
+    with _true_sizes():
+        return func(*args, **kwargs)
 
 
 def _wants_true_sizes() -> bool:

@@ -12,7 +12,7 @@ from typing import Protocol
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from symshape._compat import core, narrow_longs, xla
+from symshape._compat import core, fx, narrow_longs, xla
 from symshape._compat.core import Args, Argument, Func, Result
 from symshape._compat.transforms import no_func_transforms
 from symshape._effects import no_plan
@@ -120,6 +120,7 @@ def untracked() -> Iterator[None]:
         core.excluding_functionalize(recorded),
         core.no_autograd(),
         no_func_transforms(),
+        fx.paused() if fx.is_tracing() else contextlib.nullcontext(),
     ):
         for _ in modes[first:]:
             core.pop_dispatch_mode()
