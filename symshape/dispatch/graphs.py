@@ -11,18 +11,15 @@ from symshape._compat.backend import backend_of
 from symshape._compat.core import Args, Argument, Func, Kwargs, OpOverload, Result
 from symshape._compat.names import aten
 from symshape._compat.trees import leaves, map_values, tensors_in
-from symshape.dispatch.queries import PLAIN_SIZES
-from symshape.layouts.layout import mapped
+from symshape.dispatch.plain_numbers import plain_number
+from symshape.dispatch.queries import PLAIN_SIZES, plain_layout
 from symshape.runtime.context import refusal
-from symshape.runtime.numbers import SYMBOLIC
-from symshape.runtime.sizes import to_term
-from symshape.runtime.syncs import read
-from symshape.tensors.tensor import Tracked, layout_of
+from symshape.tensors.tensor import Tracked
 
 
 def record(run: Func, op: OpOverload, args: Args, kwargs: Kwargs) -> Result:
     """The graph gets the node that eager would give it, with plain numbers for sizes."""
-    args, kwargs = map_values(_plain, (args, kwargs))
+    args, kwargs = map_values(functools.partial(plain_number, PLAIN_SIZES), (args, kwargs))
     tensors = tensors_in((args, kwargs))
     devices = [tensor.device for tensor in tensors] + leaves(kwargs, torch.device)
     if not all(backend_of(device).has_strides for device in devices):
@@ -47,9 +44,5 @@ def _in_graph(run: Func, value: Argument) -> Argument:
     if (proxy := fx.proxy_of(value)) is not value or type(value) is not Tracked:
         return proxy
     with fx.paused():
-        plain = mapped(layout_of(value), lambda entry: read(entry, PLAIN_SIZES))
+        plain = plain_layout(value)
         return run(aten.as_strided.default, (value, plain.sizes, plain.strides, plain.offset), {})
-
-
-def _plain(value: Argument) -> Argument:
-    return read(to_term(value), PLAIN_SIZES) if isinstance(value, SYMBOLIC) else value

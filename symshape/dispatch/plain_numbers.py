@@ -6,13 +6,20 @@ import re
 
 import torch
 
-from symshape._compat.core import Args, Kwargs
+from symshape._compat.core import Args, Argument, Kwargs
 from symshape._compat.trees import leaves, map_values
 from symshape.runtime.numbers import SYMBOLIC
+from symshape.runtime.sizes import to_term
 from symshape.runtime.symint import is_ours
+from symshape.runtime.syncs import read
 
 _REFUSAL = re.compile("only concrete integers|Expected a value of type")
 _CAUSE = "an argument that must be a plain number"
+
+
+def plain_number(cause: str, value: Argument) -> Argument:
+    """The value of a symbolic number. Anything else stays as it is."""
+    return read(to_term(value), cause) if isinstance(value, SYMBOLIC) else value
 
 
 def read_numbers(error: Exception, args: Args, kwargs: Kwargs) -> tuple[Args, Kwargs] | None:

@@ -7,7 +7,7 @@ import torch
 from symshape._compat import core
 from symshape._compat.core import Func, OpOverload
 from symshape._compat.names import aten
-from symshape.layouts.layout import dense_order
+from symshape.layouts.layout import Layout, dense_order, mapped
 from symshape.runtime.context import using
 from symshape.runtime.symint import to_symint
 from symshape.runtime.syncs import read
@@ -26,10 +26,15 @@ def _plain(tensor: Tracked, entry: Dim) -> int:
         return read(term, PLAIN_SIZES)
 
 
-def plain_sizes(wrapper: torch.Tensor) -> list[int]:
-    """Of a transform's wrapper. This is the one question that it passes on."""
+def plain_sizes(tensor: torch.Tensor) -> list[int]:
+    """This is the one question that a transform's wrapper passes on."""
     with core.no_functions(), using():
-        return [read(size, PLAIN_SIZES) for size in layout_of(wrapper).sizes]
+        return [read(size, PLAIN_SIZES) for size in layout_of(tensor).sizes]
+
+
+def plain_layout(tensor: torch.Tensor) -> Layout:
+    with core.no_functions(), using():
+        return mapped(layout_of(tensor), lambda entry: read(entry, PLAIN_SIZES))
 
 
 def _strides(tensor: Tracked) -> list[int]:

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from symshape._compat import core
-from symshape._compat.core import Args, Argument, Func, Kwargs, Result
+from symshape._compat.core import Args, Func, Kwargs, Result
 from symshape._compat.names import Unavailable
 from symshape._compat.trees import leaves, tensors_in
 from symshape.dispatch import (
@@ -25,13 +25,14 @@ from symshape.dispatch import (
 )
 from symshape.dispatch.call import Call
 from symshape.dispatch.overloads import OpInfo
+from symshape.dispatch.plain_numbers import plain_number
 from symshape.dispatch.registry import ENTRIES, Route, Test, unconditionally
 from symshape.dispatch.results import track_gradients
 from symshape.runtime.checks import read_checks
 from symshape.runtime.context import here
 from symshape.runtime.numbers import SYMBOLIC
 from symshape.runtime.sizes import to_term
-from symshape.runtime.syncs import note_accelerator, read
+from symshape.runtime.syncs import note_accelerator
 from symshape.symbolic import terms
 from symshape.tensors import known, may_alias
 from symshape.tensors.tensor import fills_its_memory
@@ -79,10 +80,7 @@ def _has_auto_numbers(call: Call) -> bool:
 
 def _with_constants(call: Call) -> Result:
     """The program passed plain numbers, which must not send an op to the host."""
-
-    def plain(value: Argument) -> Argument:
-        return read(to_term(value), call.info.name) if isinstance(value, SYMBOLIC) else value
-
+    plain = functools.partial(plain_number, call.info.name)
     return _route(Call(call.info, *call.mapped(plain)))
 
 

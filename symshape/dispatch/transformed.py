@@ -17,10 +17,9 @@ from symshape._compat import core, fx, transforms
 from symshape._compat.core import Args, Argument, Func, Kwargs, OpOverload, Result, Types
 from symshape._compat.names import aten
 from symshape._compat.trees import map_values, tensors_in
-from symshape.dispatch.queries import PLAIN_SIZES, QUERIES
+from symshape.dispatch.queries import PLAIN_SIZES, QUERIES, plain_layout, plain_sizes
 from symshape.dispatch.registry import FUNCTIONS
 from symshape.errors import SymShapeError
-from symshape.layouts.layout import mapped
 from symshape.runtime.context import refusal, using
 from symshape.runtime.numbers import SYMBOLIC
 from symshape.runtime.sizes import to_term
@@ -71,11 +70,10 @@ def _with_sizes_in_cpp(value: Argument) -> Argument:
     if type(value) is not Tracked:
         return value
     with core.no_functions(), using():
-        layout = layout_of(value)
-        sizes = [read(size, PLAIN_SIZES) for size in layout.sizes]
+        sizes = plain_sizes(value)
         with torch.inference_mode(value.is_inference()):
             twin = core.make_wrapper(Tracked, sizes, dtype=value.dtype, device=value.device)
-        bind(twin, value._storage, layout)
+        bind(twin, value._storage, layout_of(value))
         core.set_conj(twin, value.is_conj())
         core.set_neg(twin, value.is_neg())
         if fx.is_tracing():
@@ -85,8 +83,7 @@ def _with_sizes_in_cpp(value: Argument) -> Argument:
 
 def _read_layout(tensor: Tensor) -> None:
     """Before autograd asks for it, which it does where an error would end the process."""
-    with core.no_functions(), using():
-        mapped(layout_of(tensor), lambda entry: read(entry, PLAIN_SIZES))
+    plain_layout(tensor)
 
 
 def call(run: Func, func: Func, types: Types, args: Args, kwargs: Kwargs) -> Result:
