@@ -14,7 +14,8 @@ import symshape.ops  # noqa: F401  (which fills the tables)
 from symshape._compat import core
 from symshape._compat.core import Argument, Func, Result
 from symshape.auto.mode import auto_block
-from symshape.dispatch import native, registry
+from symshape.dispatch import registry
+from symshape.dispatch.interop import native
 from symshape.dispatch.reentry import resumed
 from symshape.dispatch.registry import H
 from symshape.errors import SymShapeError
@@ -24,12 +25,12 @@ from symshape.ops._kit.true_size import plain_copy
 from symshape.ops.inputs import dynamic
 from symshape.runtime import checks
 from symshape.runtime.context import active, here, is_tracking
-from symshape.runtime.numbers import SYMBOLIC
+from symshape.runtime.log.trace import Trace
+from symshape.runtime.numbers.symint import is_ours
+from symshape.runtime.numbers.wrappers import SYMBOLIC
 from symshape.runtime.options import MAX_BUFFER_BYTES, Options
 from symshape.runtime.sizes import bounds_of, on_device, to_term
 from symshape.runtime.symbols import new_symbol
-from symshape.runtime.symint import is_ours
-from symshape.runtime.trace import Trace
 from symshape.symbolic.intervals import Interval
 from symshape.symbolic.terms import Dim, maximum, to_sympy
 from symshape.tensors.padded.value import Padded

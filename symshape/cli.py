@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import IO, TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from symshape.runtime.trace import Trace
+    from symshape.runtime.log.trace import Trace
 
 _TRACK_OPTIONS: dict[str, dict[str, Any]] = {
     "auto": {

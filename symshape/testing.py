@@ -13,9 +13,9 @@ import torch
 from torch import Tensor
 
 from symshape._compat import core
-from symshape._compat.backend import backend_of
 from symshape._compat.core import Argument, Func
 from symshape.api import materialize, track
+from symshape.backends.traits import backend_of
 from symshape.dispatch.reentry import resumed
 from symshape.errors import SymShapeError, SyncError
 from symshape.report import explain, text
@@ -23,9 +23,9 @@ from symshape.report.page import Page, Section
 from symshape.report.traces import sync_section
 from symshape.report.transcript import Line, Transcript, first_difference
 from symshape.runtime.context import active, here, untracked
+from symshape.runtime.log.trace import Trace
 from symshape.runtime.scope import Scope
 from symshape.runtime.sizes import to_term
-from symshape.runtime.trace import Trace
 from symshape.symbolic import terms
 from symshape.symbolic.functions import FloorDiv, Remainder
 from symshape.tensors.tensor import layout_of

@@ -11,7 +11,7 @@ import torch
 from symshape import testing
 from symshape.dispatch import modes, plans
 from symshape.dispatch.planner import Planner
-from symshape.runtime.source import Site
+from symshape.runtime.log.source import Site
 
 
 def assert_matches_eager(fn, *inputs, **options):

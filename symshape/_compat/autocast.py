@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 
 from symshape._compat import core, signatures
-from symshape._compat.backend import unobserved
 from symshape._compat.core import Args, Argument, Func, Kwargs, OpOverload, Result, Types
+from symshape._compat.transforms import unobserved
 
 # Functions with no rule of their own, which hand all their tensors to one that may have.
 _BUILT_ON: dict[Func, Func] = dict.fromkeys(

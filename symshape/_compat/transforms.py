@@ -11,6 +11,7 @@ from typing import TypeVar
 from torch import Tensor
 from torch.autograd import forward_ad
 
+from symshape._compat import core
 from symshape._compat.core import Func
 from symshape._compat.names import private
 
@@ -77,6 +78,21 @@ def is_differentiated(tensor: Tensor) -> bool:
 
 def wanted_plain_sizes(error: RuntimeError) -> bool:
     return any(complaint in str(error) for complaint in _COMPLAINTS)
+
+
+@contextlib.contextmanager
+def unobserved() -> Iterator[None]:
+    """Run ops as if no block were open: not tracked, and not recorded."""
+    functions = [core.pop_function_mode() for _ in range(core.function_mode_count())]
+    dispatches = [core.pop_dispatch_mode() for _ in core.dispatch_modes()]
+    try:
+        with core.excluding_functionalize(False), no_func_transforms():
+            yield
+    finally:
+        for mode in reversed(dispatches):
+            core.push_dispatch_mode(mode)
+        for mode in reversed(functions):
+            core.push_function_mode(mode)
 
 
 def never_compiled(hook: F) -> F:

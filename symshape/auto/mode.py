@@ -11,8 +11,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from symshape._compat import backend, core, xla
-from symshape._compat.backend import backend_of
+from symshape._compat import core
 from symshape._compat.core import Args, Argument, Func, Kwargs, Result, Types
 from symshape._compat.hooks import hook
 from symshape._compat.transforms import is_transformed, never_compiled
@@ -21,17 +20,20 @@ from symshape.auto import promotion
 from symshape.auto.places import Visits
 from symshape.auto.promotion import Promotion
 from symshape.auto.steps import Steps, program_at
+from symshape.backends import traits
+from symshape.backends.traits import backend_of
+from symshape.backends.xla import bindings as xla
 from symshape.dispatch.block import block
 from symshape.dispatch.reentry import new_scope
 from symshape.ops._kit.inputs import note_loaded
 from symshape.runtime.checks import Pending
 from symshape.runtime.context import Context, active, current_site, here, using
 from symshape.runtime.host_ints import as_host_int
-from symshape.runtime.numbers import SymInt
+from symshape.runtime.log.source import is_our_file
+from symshape.runtime.log.trace import Trace
+from symshape.runtime.numbers.wrappers import SymInt
 from symshape.runtime.options import Options
 from symshape.runtime.sizes import to_term
-from symshape.runtime.source import is_our_file
-from symshape.runtime.trace import Trace
 from symshape.tensors.tensor import Tracked
 
 # They put nothing in the graph.
@@ -127,7 +129,7 @@ class AutoMode(TorchFunctionMode):
         named = [torch.device(d) for d in given if isinstance(d, str | torch.device)]
         if not (tensors or named):
             return None, False
-        where = backend.most_static([x.device for x in tensors] + named)
+        where = traits.most_static([x.device for x in tensors] + named)
         if backend_of(where).compiles_per_shape:
             return where if where.index is not None else torch.empty(0, device=where).device, True
         if self.context.has_accelerator or not backend_of(where).has_values:

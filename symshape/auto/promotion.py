@@ -11,24 +11,26 @@ import torch
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
-from symshape._compat import backend, core, xla
-from symshape._compat.backend import backend_of
+from symshape._compat import core
 from symshape._compat.core import Args, Argument, Func, Kwargs, Result
 from symshape._compat.trees import leaves, tensors_in
 from symshape.auto.places import Place, Slot
+from symshape.backends import traits
+from symshape.backends.traits import backend_of
+from symshape.backends.xla import bindings as xla
 from symshape.dispatch import mirrors
 from symshape.layouts.layout import Layout, Sizes, dense, dense_order
 from symshape.ops._kit.buffers import resize
 from symshape.ops._kit.inputs import uploaded_from, with_sizes
-from symshape.runtime import extremes
 from symshape.runtime.capacity import bucket, prepare_for
 from symshape.runtime.context import current_site, here, untracked
 from symshape.runtime.host_ints import HostInt
-from symshape.runtime.numbers import SYMBOLIC, SymInt
-from symshape.runtime.records import Variable
+from symshape.runtime.log.records import Variable
+from symshape.runtime.numbers import extremes
+from symshape.runtime.numbers.symint import to_symint, to_symints
+from symshape.runtime.numbers.wrappers import SYMBOLIC, SymInt
 from symshape.runtime.sizes import hold, to_term
 from symshape.runtime.symbols import declare
-from symshape.runtime.symint import to_symint, to_symints
 from symshape.symbolic.intervals import Interval
 from symshape.symbolic.terms import Dim, Term
 from symshape.tensors.tensor import GradTracked, Tracked, become, layout_of, storage_of, wrap
@@ -65,7 +67,7 @@ def _symbol(slot: Slot, where: torch.device, meaning: str, bounds: Interval | No
     shared, key = context.scope.state[_Shared], (slot.history, value, low, high, where.type)
     if key not in shared or not context.scope.is_in_use(repr(shared[key][0]), shared[key][1]):
         with untracked():
-            scalar = torch.tensor(value, device=backend.CPU)
+            scalar = torch.tensor(value, device=traits.CPU)
         variable = Variable(scalar, "auto", meaning, current_site(), (low, high), known=value)
         variable.is_auto = variable.from_host = variable.read = True
         if context.options.padding_on(where) == "exact":
@@ -140,7 +142,7 @@ class Promotion:
             found = self._own(position, self._either(to_term(value)), meaning)
             return value if found is value else to_symint(found)
         if self.name == "__getitem__" and _is_list_of_indices(value):
-            indices = torch.as_tensor(value, device=backend.CPU)
+            indices = torch.as_tensor(value, device=traits.CPU)
             padded = self._tensor(position, indices)
             return value if padded is indices else padded
         return self._tensor(position, value) if kind is Tensor else value
@@ -289,4 +291,4 @@ def as_a_move(
     if not is_plain or kwargs.get("requires_grad"):
         return func, args, kwargs
     with untracked():
-        return Tensor.to, (func(*args, **kwargs | {"device": backend.CPU}), where), {}
+        return Tensor.to, (func(*args, **kwargs | {"device": traits.CPU}), where), {}

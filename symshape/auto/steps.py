@@ -19,15 +19,16 @@ import torch
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
-from symshape._compat import core, xla
+from symshape._compat import core
 from symshape._compat.core import Args, Argument, Result
 from symshape._compat.trees import leaves, tensors_in
 from symshape.auto.places import Visit
+from symshape.backends.xla import bindings as xla
 from symshape.runtime.context import current_site, here
-from symshape.runtime.numbers import SYMBOLIC
-from symshape.runtime.records import RecompileRecord
-from symshape.runtime.remedies import LEFT_ALONE, OTHER_PATH, SETTLES, STAYS, USE_AUTO
-from symshape.runtime.source import NOWHERE, Site
+from symshape.runtime.log.records import RecompileRecord
+from symshape.runtime.log.remedies import LEFT_ALONE, OTHER_PATH, SETTLES, STAYS, USE_AUTO
+from symshape.runtime.log.source import NOWHERE, Site
+from symshape.runtime.numbers.wrappers import SYMBOLIC
 from symshape.symbolic.terms import Term
 from symshape.tensors.tensor import Tracked
 

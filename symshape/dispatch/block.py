@@ -6,15 +6,16 @@ import contextlib
 import dataclasses
 from collections.abc import Iterator
 
-from symshape._compat import hooks, launching
+from symshape._compat import hooks
 from symshape._compat.transforms import uncompiled
-from symshape.dispatch import native
+from symshape.backends.xla import launching
+from symshape.dispatch.interop import native
 from symshape.dispatch.modes import Tracking
 from symshape.dispatch.reentry import new_scope
 from symshape.runtime.checks import read_checks
 from symshape.runtime.context import Context, active, using
+from symshape.runtime.log.trace import Trace
 from symshape.runtime.options import Options
-from symshape.runtime.trace import Trace
 
 
 @contextlib.contextmanager

@@ -9,11 +9,11 @@ import torch
 from torch import Tensor
 
 from symshape._compat import core
-from symshape._compat.backend import EAGER, backend_of
 from symshape._compat.core import Args, Argument, Kwargs
 from symshape._compat.trees import map_values, tensors_in
+from symshape.backends.traits import EAGER, backend_of
 from symshape.dispatch.overloads import OpInfo
-from symshape.runtime.numbers import SYMBOLIC
+from symshape.runtime.numbers.wrappers import SYMBOLIC
 from symshape.tensors.tensor import GradTracked, Tracked, is_forgotten_view, layout_of, tracked
 
 _SEQUENCES = (list, tuple)

@@ -11,13 +11,13 @@ from symshape._compat import core
 from symshape._compat.core import Args, Argument, Kwargs, Result
 from symshape._compat.names import aten
 from symshape._compat.trees import map_values
-from symshape.dispatch import probe
 from symshape.dispatch.call import Call
-from symshape.dispatch.results import allocate, finish
+from symshape.dispatch.meta import probe
+from symshape.dispatch.meta.results import allocate, finish
 from symshape.layouts.layout import Sizes, dense, is_empty
 from symshape.runtime.capacity import reserve
 from symshape.runtime.checks import require
-from symshape.runtime.numbers import SYMBOLIC
+from symshape.runtime.numbers.wrappers import SYMBOLIC
 from symshape.runtime.sizes import on_device, to_term
 from symshape.runtime.symbols import simplify
 from symshape.symbolic import terms

@@ -9,17 +9,18 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from symshape._compat import backend, core
-from symshape._compat.backend import backend_of
+from symshape._compat import core
 from symshape._compat.core import Argument, Result
 from symshape._compat.trees import leaves, map_values, tensors_in
-from symshape.dispatch import probe, result_sizes
+from symshape.backends import primitives, traits
+from symshape.backends.traits import backend_of
 from symshape.dispatch.call import Call
-from symshape.dispatch.results import allocate
+from symshape.dispatch.meta import probe, result_sizes
+from symshape.dispatch.meta.results import allocate
 from symshape.layouts.layout import Sizes, dense, dense_order, mapped
 from symshape.runtime.capacity import capacities_of
 from symshape.runtime.context import refusal
-from symshape.runtime.numbers import SYMBOLIC
+from symshape.runtime.numbers.wrappers import SYMBOLIC
 from symshape.runtime.sizes import is_on_host, to_term
 from symshape.runtime.syncs import note_constant, peek, sync
 from symshape.symbolic import terms
@@ -32,7 +33,7 @@ from symshape.tensors.tensor import layout_of, storage_of, store, unwrap, wrap
 def true_size(tensor: Tensor, to_host: bool) -> Tensor:
     """A plain copy without padding. The caller has recorded the sync."""
     padded = unwrap(tensor)
-    data = backend.download(padded.data) if to_host else padded.data
+    data = primitives.download(padded.data) if to_host else padded.data
     layout = mapped(layout_of(tensor), peek)
     data = fit(data, layout.sizes)
     if not backend_of(data.device).has_strides:
@@ -49,8 +50,8 @@ def run(call: Call) -> Result:
     on_host = not call.backend.compiles_per_shape and all(map(is_on_host, dynamic))
     sync(info.name, terms.symbols_of(dynamic), on_host)
 
-    devices = [*(t.device for t in call.tensors), call.kwargs.get("device") or backend.CPU]
-    home = backend.most_static(devices)
+    devices = [*(t.device for t in call.tensors), call.kwargs.get("device") or traits.CPU]
+    home = traits.most_static(devices)
     to_host = call.backend.compiles_per_shape and core.runs_on_cpu(info.op)
     copies: dict[int, Tensor] = {}
 
@@ -60,12 +61,12 @@ def run(call: Call) -> Result:
                 copies[id(value)] = true_size(value, to_host)
             return copies[id(value)]
         if isinstance(value, torch.device) and to_host:
-            return backend.CPU
+            return traits.CPU
         return peek(to_term(value)) if isinstance(value, SYMBOLIC) else value
 
     def padded(data: Tensor, sizes: Sizes) -> Tensor:
         data = fit(data, capacities_of(sizes))
-        return backend.move(data.contiguous(), home) if to_host else data
+        return primitives.move(data.contiguous(), home) if to_host else data
 
     args, kwargs = call.mapped(concrete)
     with core.with_conjugates():
@@ -102,6 +103,6 @@ def _with_gaps(result: Tensor, where: torch.device) -> Tensor:
     """A result that is a view of a larger temporary, as ``lstsq``'s is. Its sizes stay static."""
     if where == result.device:
         return result
-    memory = backend.move(storage_of(result).buffer, where)
+    memory = primitives.move(storage_of(result).buffer, where)
     storage = Storage(memory, dense(tuple(memory.shape)))
     return wrap(storage, layout_of(result), result.dtype)

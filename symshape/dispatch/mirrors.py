@@ -13,11 +13,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from symshape._compat import backend
-from symshape._compat.backend import unobserved
 from symshape._compat.core import Argument, OpOverload, Result
+from symshape._compat.transforms import unobserved
 from symshape._compat.trees import leaves, map_values, tensors_in
 from symshape._effects import effect
+from symshape.backends import traits
 from symshape.dispatch.call import Call
 from symshape.runtime.context import here
 from symshape.runtime.sizes import to_term
@@ -95,5 +95,5 @@ def _for_the_host(mirrors: Iterator[_Mirror], value: Argument) -> Argument:
     if isinstance(value, Tensor):
         return next(mirrors).data
     if isinstance(value, torch.device):
-        return backend.CPU
+        return traits.CPU
     return here().scope.on_host(value) if type(value) is Term else value

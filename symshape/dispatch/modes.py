@@ -9,20 +9,22 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from symshape._compat import core, fx, xla
+from symshape._compat import core, fx
 from symshape._compat.core import Args, Argument, Func, Kwargs, OpOverload, Result, Types
 from symshape._compat.names import Unavailable, aten
 from symshape._compat.transforms import is_transformed, is_wrapper, never_compiled
-from symshape.dispatch import graphs, native, plans, spellings, transformed
-from symshape.dispatch.mutation import Rebind
+from symshape.backends.xla import bindings as xla
+from symshape.dispatch import plans, spellings
+from symshape.dispatch.interop import graphs, native, transformed
+from symshape.dispatch.meta.queries import QUERIES, plain_sizes
 from symshape.dispatch.plain_numbers import read_numbers
-from symshape.dispatch.queries import QUERIES, plain_sizes
 from symshape.dispatch.registry import FUNCTIONS
 from symshape.dispatch.routes import dispatch
+from symshape.dispatch.writes.mutation import Rebind
 from symshape.runtime.context import Context, active, here, local, refusal
-from symshape.runtime.numbers import SymNumber
+from symshape.runtime.numbers.symint import is_ours
+from symshape.runtime.numbers.wrappers import SymNumber
 from symshape.runtime.scope import Scope
-from symshape.runtime.symint import is_ours
 from symshape.tensors.pairs import pending, settle
 from symshape.tensors.tensor import GradTracked, Reentrant, Tracked, become
 

@@ -9,12 +9,14 @@ from __future__ import annotations
 import threading
 from collections.abc import Callable
 
-from symshape._compat import hooks, launching, narrow_longs, xla
+from symshape._compat import hooks
 from symshape._compat.core import Result
 from symshape._effects import no_plan
+from symshape.backends.xla import bindings as xla
+from symshape.backends.xla import launching, narrow_longs
 from symshape.dispatch.call import Call
-from symshape.runtime import remedies
 from symshape.runtime.context import here
+from symshape.runtime.log import remedies
 from symshape.runtime.syncs import sync
 
 

@@ -8,9 +8,9 @@ import torch
 
 from symshape._compat.core import Args, Argument, Kwargs
 from symshape._compat.trees import leaves, map_values
-from symshape.runtime.numbers import SYMBOLIC
+from symshape.runtime.numbers.symint import is_ours
+from symshape.runtime.numbers.wrappers import SYMBOLIC
 from symshape.runtime.sizes import to_term
-from symshape.runtime.symint import is_ours
 from symshape.runtime.syncs import read
 
 _REFUSAL = re.compile("only concrete integers|Expected a value of type")

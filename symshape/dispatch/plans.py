@@ -8,15 +8,16 @@ from typing import TypeAlias
 import torch
 from torch import Tensor
 
-from symshape._compat import core, xla
-from symshape._compat.backend import backend_of
+from symshape._compat import core
 from symshape._compat.core import Args, Argument, Kwargs, OpOverload, Result
 from symshape._compat.transforms import is_transformed
 from symshape._effects import no_plan, running
+from symshape.backends.traits import backend_of
+from symshape.backends.xla import bindings as xla
 from symshape.dispatch.overloads import OpInfo, info_of
 from symshape.dispatch.planner import Plan, Planner
 from symshape.runtime.context import Context
-from symshape.runtime.numbers import SYMBOLIC
+from symshape.runtime.numbers.wrappers import SYMBOLIC
 from symshape.runtime.scope import Scope
 from symshape.tensors.tensor import Tracked, memory_key
 

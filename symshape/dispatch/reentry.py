@@ -8,16 +8,16 @@ from collections.abc import Iterator
 from torch import Tensor
 
 from symshape._compat import core
-from symshape._compat.backend import backend_of
 from symshape._compat.core import Args, Argument, Func, Kwargs, OpOverload, Result, Types
 from symshape._compat.trees import leaves, map_values, tensors_in
 from symshape._effects import effect
+from symshape.backends.traits import backend_of
+from symshape.dispatch.meta.queries import QUERIES
 from symshape.dispatch.modes import DispatchMode, Tracking
-from symshape.dispatch.queries import QUERIES
 from symshape.runtime.context import Context, active, here, untracked, using
+from symshape.runtime.numbers.symint import is_ours
 from symshape.runtime.options import Options
 from symshape.runtime.scope import Scope
-from symshape.runtime.symint import is_ours
 from symshape.tensors.tensor import Tracked, is_dynamic, scope_of, unwrap
 
 # Getters that need no tracking.

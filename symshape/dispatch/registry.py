@@ -18,8 +18,8 @@ from symshape._compat.hooks import hook
 from symshape._compat.names import functions
 from symshape.dispatch import plans
 from symshape.dispatch.call import Call
+from symshape.dispatch.meta.result_sizes import depends_on_data
 from symshape.dispatch.overloads import OpInfo, info_of, overloads
-from symshape.dispatch.result_sizes import depends_on_data
 from symshape.runtime.context import is_tracking, using
 
 H = TypeVar("H", bound=Func)

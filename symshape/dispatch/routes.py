@@ -12,25 +12,17 @@ from symshape._compat import core
 from symshape._compat.core import Args, Func, Kwargs, Result
 from symshape._compat.names import Unavailable
 from symshape._compat.trees import leaves, tensors_in
-from symshape.dispatch import (
-    elementwise,
-    fallback,
-    mirrors,
-    mutation,
-    on_host,
-    overlap,
-    rollback,
-    rules,
-    sparse,
-)
+from symshape.dispatch import elementwise, fallback, mirrors, on_host, rules
 from symshape.dispatch.call import Call
+from symshape.dispatch.interop import sparse
+from symshape.dispatch.meta.results import track_gradients
 from symshape.dispatch.overloads import OpInfo
 from symshape.dispatch.plain_numbers import plain_number
 from symshape.dispatch.registry import ENTRIES, Route, Test, unconditionally
-from symshape.dispatch.results import track_gradients
+from symshape.dispatch.writes import mutation, overlap, rollback
 from symshape.runtime.checks import read_checks
 from symshape.runtime.context import here
-from symshape.runtime.numbers import SYMBOLIC
+from symshape.runtime.numbers.wrappers import SYMBOLIC
 from symshape.runtime.sizes import to_term
 from symshape.runtime.syncs import note_accelerator
 from symshape.symbolic import terms

@@ -6,13 +6,16 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
-from symshape._compat import core, xla
+from symshape._compat import core
 from symshape._compat.core import Func, Result
 from symshape._compat.trees import leaves, map_values, tensors_in
 from symshape._effects import no_plan
-from symshape.dispatch import fallback, mutation, probe, result_sizes
+from symshape.backends.xla import bindings as xla
+from symshape.dispatch import fallback
 from symshape.dispatch.call import Call
-from symshape.dispatch.results import finish
+from symshape.dispatch.meta import probe, result_sizes
+from symshape.dispatch.meta.results import finish
+from symshape.dispatch.writes import mutation
 from symshape.errors import SymShapeError
 from symshape.runtime.context import here
 from symshape.runtime.sizes import to_term

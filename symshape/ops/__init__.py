@@ -4,31 +4,25 @@ Few functions have handlers in two families. Where one has, the family named lat
 """
 
 from symshape.ops import (  # noqa: F401
-    activations,
     adaptive_pooling,
     attention,
     autograd,
     batch_norm,
     bluestein,
-    checkpoints,
     classification,
-    collectives,
     contractions,
     convolution,
     copies,
     counting,
     ctc,
-    detection,
     differences,
     distances,
     division,
     dropout,
-    elementary,
     embeddings,
     expanding,
     experts,
     factories,
-    factorizations,
     fourier,
     gather,
     host,
@@ -55,7 +49,6 @@ from symshape.ops import (  # noqa: F401
     searching,
     sequences,
     sorting,
-    special,
     splitting,
     static,
     statistics,
@@ -64,5 +57,16 @@ from symshape.ops import (  # noqa: F401
     triangular,
     views,
     warping,
-    xla_functions,
+)
+from symshape.ops.integrations import (
+    checkpoints,  # noqa: F401
+    collectives,  # noqa: F401
+    detection,  # noqa: F401
+    xla_functions,  # noqa: F401
+)
+from symshape.ops.lowerings import (
+    activations,  # noqa: F401
+    elementary,  # noqa: F401
+    factorizations,  # noqa: F401
+    special,  # noqa: F401
 )

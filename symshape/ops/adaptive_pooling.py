@@ -9,10 +9,10 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch import Tensor
 
-from symshape._compat.backend import lacks
 from symshape._compat.core import Argument, OpOverload, Result
 from symshape._compat.names import aten
 from symshape._compat.trees import leaves
+from symshape.backends.traits import lacks
 from symshape.dispatch.call import Call
 from symshape.dispatch.registry import rule
 from symshape.ops._kit.composite import composite, dynamic_or_lacking, precondition

@@ -8,9 +8,10 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from symshape._compat import core, hooks, xla
+from symshape._compat import core, hooks
 from symshape._compat.core import Argument, Func, Result
 from symshape._compat.transforms import is_transformed
+from symshape.backends.xla import bindings as xla
 from symshape.dispatch.modes import watched
 from symshape.dispatch.registry import function
 from symshape.runtime.context import current_site, here, untracked

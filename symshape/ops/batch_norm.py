@@ -10,14 +10,14 @@ import torch
 from torch import Tensor
 
 from symshape._compat import core
-from symshape._compat.backend import backend_of, lacks
 from symshape._compat.core import Args, Argument, OpOverload, Result
 from symshape._compat.names import aten
 from symshape._compat.trees import tensors_in
+from symshape.backends.traits import backend_of, lacks
 from symshape.dispatch.call import Call
+from symshape.dispatch.meta.results import finish
 from symshape.dispatch.overloads import info_of, named_arguments, overloads
 from symshape.dispatch.registry import decompose_as_torch_does, decomposition, intercept
-from symshape.dispatch.results import finish
 from symshape.ops._kit.buffers import zero_padded
 from symshape.ops._kit.composite import composite, composite_with_func
 from symshape.ops._kit.dtypes import for_summing, widened

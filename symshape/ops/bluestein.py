@@ -13,10 +13,11 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from symshape._compat import backend
-from symshape._compat.backend import lacks, unobserved
 from symshape._compat.core import Argument, Func, Kwargs
-from symshape.dispatch import probe
+from symshape._compat.transforms import unobserved
+from symshape.backends import traits
+from symshape.backends.traits import lacks
+from symshape.dispatch.meta import probe
 from symshape.layouts.layout import Layout, Order, by_cases, dense
 from symshape.layouts.views import wrap_dim
 from symshape.ops._kit.buffers import at_capacity, cut_to
@@ -24,8 +25,8 @@ from symshape.ops._kit.composite import composite_with_func
 from symshape.ops._kit.spectra import TRANSFORMS, dims_and_lengths, named
 from symshape.runtime.checks import require
 from symshape.runtime.context import here
+from symshape.runtime.numbers.symint import to_symints
 from symshape.runtime.sizes import holds
-from symshape.runtime.symint import to_symints
 from symshape.tensors.tensor import layout_of
 
 _DTYPES = (torch.float32, torch.float64, torch.complex64, torch.complex128)
@@ -98,7 +99,7 @@ def _eagers_order(func: Func, input: Tensor, given: Kwargs) -> Order | None:
     def run(case: Layout) -> Order:
         sizes, order = small(case.sizes), probe.general_order(case)
         with unobserved():
-            x = torch.empty_permuted(sizes, order, dtype=input.dtype, device=backend.CPU)
+            x = torch.empty_permuted(sizes, order, dtype=input.dtype, device=traits.CPU)
             return probe.order_of(func(x.zero_(), **given | lengths))
 
     return by_cases(layout_of(input), run)

@@ -5,10 +5,10 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from symshape._compat import backend
-from symshape._compat.backend import backend_of
 from symshape._compat.core import OpOverload, Result
 from symshape._compat.names import aten
+from symshape.backends import primitives
+from symshape.backends.traits import backend_of
 from symshape.dispatch.call import Call
 from symshape.dispatch.registry import rule
 from symshape.ops._kit.composite import composite
@@ -84,7 +84,7 @@ def nll_loss_backward(
         total = (~ignored if weights is None else weights.masked_fill(ignored, 0)).float().sum()
     scale = -widened(scale) / total if reduction == MEAN else -scale
     scale = (scale if weights is None else scale * widened(weights)).to(x.dtype)
-    classes = along(backend.indices(x.data.shape[1], x.device), 1, x.ndim)
+    classes = along(primitives.indices(x.data.shape[1], x.device), 1, x.ndim)
     scale = scale.expand(ignored.shape).masked_fill(ignored, 0).unsqueeze(1)
     return x.like(scale.expand(x.data.shape).masked_fill(classes != target.data.unsqueeze(1), 0))
 

@@ -5,18 +5,19 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from symshape._compat import backend, xla
-from symshape._compat.backend import backend_of, lacks
 from symshape._compat.core import Argument, Func, OpOverload, Result
 from symshape._compat.names import aten
 from symshape._compat.trees import leaves, tensors_in
+from symshape.backends import primitives, traits
+from symshape.backends.traits import backend_of, lacks
+from symshape.backends.xla import bindings as xla
 from symshape.dispatch import mirrors
 from symshape.dispatch.registry import annotation, function, intercept, rule, where_lacking
 from symshape.ops._kit.ranges import is_whole, keeps_range, range_of_value
 from symshape.ops._kit.true_size import plain_copy, read_to_host
 from symshape.runtime.capacity import prepare_for
 from symshape.runtime.context import here, untracked
-from symshape.runtime.numbers import SYMBOLIC
+from symshape.runtime.numbers.wrappers import SYMBOLIC
 from symshape.runtime.syncs import sync
 from symshape.tensors.known import Values, values_of
 from symshape.tensors.padded.broadcast import expanded
@@ -43,7 +44,7 @@ def copy_from(op: OpOverload, x: Padded, source: Padded, non_blocking: bool = Fa
 def fill(op: OpOverload, x: Padded, value: Padded) -> Padded:
     if value.ndim or not lacks(x.device, "fill"):
         return x.like(op(x.data, value.data))
-    return copy_from(op, x, value.like(backend.move(value.data, x.device)))
+    return copy_from(op, x, value.like(primitives.move(value.data, x.device)))
 
 
 @rule(aten.zero.default)
@@ -78,7 +79,7 @@ def from_tensors(func: Func, *args: Argument, **options: Argument) -> Result:
     """torch reads each tensor of a list with every mode off."""
     if xla.is_imported():
         listed = tensors_in([x for x in (*args, *options.values()) if isinstance(x, list | tuple)])
-        if any(_leaves_device(x, backend.CPU) for x in listed):
+        if any(_leaves_device(x, traits.CPU) for x in listed):
             sync("a list of tensors")
     return NotImplemented
 
@@ -88,7 +89,7 @@ def cpu(func: Func, x: Tensor, **options: Argument) -> Result:
     if isinstance(x, Reentrant) and (not x.is_cpu or not here().in_block):
         copy = plain_copy(x, ".cpu()", to_host=True)
         return copy.cpu(**options) if options else copy
-    if not _leaves_device(x, backend.CPU):  # or else the copy itself is what gets recorded
+    if not _leaves_device(x, traits.CPU):  # or else the copy itself is what gets recorded
         sync(".cpu()", on_host=x.is_cpu)
     return NotImplemented
 
@@ -123,7 +124,7 @@ def upload(func: Func, *args: Argument, **kwargs: Argument) -> Result:
         result.is_floating_point() or result.is_meta or (result.is_cpu and here().has_accelerator)
     ):
         with untracked():
-            mirrors.note_upload(result, torch.as_tensor(source, device=backend.CPU))
+            mirrors.note_upload(result, torch.as_tensor(source, device=traits.CPU))
     return result
 
 

@@ -7,11 +7,11 @@ import math
 import torch
 from torch import Tensor
 
-from symshape._compat import backend
 from symshape._compat.core import Argument, OpOverload, Result
 from symshape._compat.names import aten
+from symshape.backends import primitives
+from symshape.dispatch.meta.results import Ordered
 from symshape.dispatch.registry import annotation, rule, unconditionally, where_lacking
-from symshape.dispatch.results import Ordered
 from symshape.layouts.views import wrap_dim
 from symshape.ops._kit.broadcasting import broadcast_to
 from symshape.ops._kit.composite import composite
@@ -40,7 +40,7 @@ def _runs(
     before = torch.cat([rows.data[-1:], rows.data[:-1]])  # XLA's roll dies on an empty buffer
     differs = rows.like(rows.data != before).filled(False, range(1, rows.ndim))
     differs = differs.any(1) if rows.ndim > 1 else differs
-    starts = Padded(differs | (backend.indices(length, rows.device) == 0), (size,)).filled(False)
+    starts = Padded(differs | (primitives.indices(length, rows.device) == 0), (size,)).filled(False)
     high = size if most == math.inf else simplify(minimum(size, most))
     count = new_symbol(starts.sum(), name, "the number of distinct values", minimum(size, 1), high)
     capacity, ranks = capacity_of(count), running_total(starts)
@@ -89,7 +89,7 @@ def _unique(x: Padded, dim: int | None, consecutive: bool, inverse: bool, counts
 
 
 def _lexicographic_order(rows: Padded) -> Tensor:
-    columns, ranking = rows.filled(0, 1), backend.indices(len(rows.data), rows.device)
+    columns, ranking = rows.filled(0, 1), primitives.indices(len(rows.data), rows.device)
     for column in reversed(columns.unbind(1)):
         keys = Padded(take_rows(column, 0, ranking), rows.sizes[:1])
         ranking = take_rows(ranking, 0, stable_order(keys, 0))
@@ -190,7 +190,7 @@ def histc(op: OpOverload, x: Padded, bins: int = 100, low: float = 0, high: floa
     else:
         least, most = _extremes(values)
     scaled, width = (values.data - least) * bins, most - least
-    places = (scaled / width).long() if is_real else backend.divide(scaled, width.clamp(min=1))
+    places = (scaled / width).long() if is_real else primitives.divide(scaled, width.clamp(min=1))
     inside = x.like((values.data >= least) & (values.data <= most)).filled(False).flatten()
     places = places.flatten().clamp(0, bins - 1)
     return Padded(places.new_zeros(bins).index_add(0, places, inside.long()).to(x.dtype))

@@ -9,9 +9,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from symshape._compat.backend import lacks
 from symshape._compat.core import Ctx, Result
 from symshape._compat.names import aten
+from symshape.backends.traits import lacks
 from symshape.dispatch.overloads import info_of, overloads
 from symshape.ops._kit.broadcasting import shared_size
 from symshape.ops._kit.buffers import at_capacity, cut_to

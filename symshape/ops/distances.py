@@ -7,9 +7,9 @@ import math
 import torch
 from torch import Tensor
 
-from symshape._compat.backend import lacks
 from symshape._compat.core import OpOverload
 from symshape._compat.names import aten
+from symshape.backends.traits import lacks
 from symshape.dispatch.registry import decompose_as_torch_does, decomposition, rule
 from symshape.ops._kit.broadcasting import broadcast_to, common_sizes, shared_size
 from symshape.ops._kit.buffers import at_capacity, cut_to

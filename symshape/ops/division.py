@@ -5,18 +5,18 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from symshape._compat import backend
 from symshape._compat.core import Argument, Func, OpOverload, Result
 from symshape._compat.names import aten
+from symshape.backends import primitives, traits
 from symshape.dispatch.call import Call
 from symshape.dispatch.registry import function, rule, where_lacking
 from symshape.ops._kit.ranges import is_whole
 from symshape.runtime.checks import require
 from symshape.runtime.context import here, untracked
-from symshape.runtime.numbers import SymInt
+from symshape.runtime.numbers.symint import to_symint
+from symshape.runtime.numbers.wrappers import SymInt
 from symshape.runtime.sizes import hold, on_device, to_term
 from symshape.runtime.symbols import simplify
-from symshape.runtime.symint import to_symint
 from symshape.symbolic import terms
 from symshape.symbolic.terms import Term
 from symshape.tensors import known
@@ -46,11 +46,11 @@ def divide(op: OpOverload, a: Argument, b: Argument, rounding_mode: str | None =
     if not tensors or rounding_mode not in _ROUNDINGS:
         return NotImplemented
     where, dtype = (
-        backend.most_static(x.device for x in tensors),
+        traits.most_static(x.device for x in tensors),
         torch.result_type(*map(_kind, (a, b))),
     )
     inexact = dtype.is_floating_point or dtype.is_complex or dtype == torch.bool
-    if inexact or not backend.lacks(where, "div"):
+    if inexact or not traits.lacks(where, "div"):
         return NotImplemented
     if type(b) is int and not b:
         raise RuntimeError("ZeroDivisionError")
@@ -59,12 +59,12 @@ def divide(op: OpOverload, a: Argument, b: Argument, rounding_mode: str | None =
     def lower(operand: Argument) -> Tensor:
         if isinstance(operand, Padded):
             data = expanded(operand, sizes).data if operand.ndim else operand.data
-            return backend.move(data, where).to(dtype)
+            return primitives.move(data, where).to(dtype)
         if type(operand) is Term:
             return on_device(operand, where).to(dtype)
         return torch.full((), operand, dtype=dtype, device=where)
 
-    kernel = backend.floor_divide if rounding_mode == "floor" else backend.divide
+    kernel = primitives.floor_divide if rounding_mode == "floor" else primitives.divide
     return Padded(kernel(lower(a), lower(b)), sizes)
 
 
@@ -87,7 +87,7 @@ def divide_sizes(
     quotient = a // b if rounding_mode == "floor" else terms.where(a * b < 0, -(-a // b), a // b)
     quotient, scope = simplify(quotient), here().scope
     unread = [v for n in (a, b) if type(n) is Term for v in scope.used_by(n) if not v.from_host]
-    device = backend.most_static([backend.CPU, *(variable.value.device for variable in unread)])
+    device = traits.most_static([traits.CPU, *(variable.value.device for variable in unread)])
     result = torch.full((), to_symint(quotient), dtype=torch.int64, device=device)
     with untracked():
         known.describe(result, Values(scope.bounds(quotient)))

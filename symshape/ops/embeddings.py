@@ -6,9 +6,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from symshape._compat.backend import backend_of
 from symshape._compat.core import Argument, Func, OpOverload
 from symshape._compat.names import aten
+from symshape.backends.traits import backend_of
 from symshape.dispatch.modes import watched
 from symshape.dispatch.registry import decomposition, function, rule
 from symshape.ops._kit.composite import composite

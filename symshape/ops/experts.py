@@ -12,9 +12,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from symshape._compat import backend
 from symshape._compat.core import OpOverload
 from symshape._compat.names import aten
+from symshape.backends import primitives
 from symshape.dispatch.registry import rule, where_lacking
 from symshape.runtime.checks import require
 from symshape.symbolic.terms import eq
@@ -34,10 +34,10 @@ class _Tiles(NamedTuple):
         length = max(rows // len(ends), 1)
         count = min(rows, (rows + len(ends) * (length - 1)) // length)
         starts = torch.cat([ends.new_zeros(1), ends[:-1]])
-        needed = backend.divide((ends - starts).clamp(min=0) + (length - 1), length)
+        needed = primitives.divide((ends - starts).clamp(min=0) + (length - 1), length)
         taken = running_total(needed)
         runs, shifts = positions(taken, count), (taken - needed) * length - starts
-        places = backend.indices(count * length, ends.device).reshape(count, length)
+        places = primitives.indices(count * length, ends.device).reshape(count, length)
         sources = places - take_rows(shifts, 0, runs)[:, None]
         return _Tiles(runs, sources, sources >= take_rows(ends, 0, runs)[:, None], shifts)
 
@@ -51,7 +51,7 @@ def _by_rows(x: Padded, matrices: Padded, ends: Tensor) -> Padded:
     inner = agree(x.sizes[1], matrices.sizes[1], message="contraction dimensions must match")
     x, matrices = x.with_size(1, inner), matrices.with_size(1, inner)
     count = len(x.data)
-    tiles, rows = _Tiles.of(ends, count), backend.indices(count, x.device)
+    tiles, rows = _Tiles.of(ends, count), primitives.indices(count, x.device)
     products = tiles.laid_out(x.filled(0, 1)) @ take_rows(matrices.filled(0, 1), 0, tiles.runs)
     places = rows + take_rows(tiles.shifts, 0, positions(ends, count))
     data = take_rows(products.flatten(0, 1), 0, places).masked_fill((rows >= ends[-1])[:, None], 0)
@@ -89,7 +89,7 @@ def grouped_mm(
     if ranks not in ((2, 2), (2, 3), (3, 2)) or not offs.sizes[0]:
         return NotImplemented
     rows = b.count([0]) if a.ndim == b.ndim else a.count([0]) if a.ndim == 2 else b.count([1])
-    ends = backend.move(offs.data, a.device).long().clamp(min=0).clamp(max=rows)
+    ends = primitives.move(offs.data, a.device).long().clamp(min=0).clamp(max=rows)
     if ranks == (2, 2):
         return _by_terms(a, b, ends)
     x, matrices = (a, b) if a.ndim == 2 else (b.permute([1, 0]), a.permute([0, 2, 1]))

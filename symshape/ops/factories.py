@@ -5,10 +5,11 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from symshape._compat import backend, core
+from symshape._compat import core
 from symshape._compat.core import Argument, Func, OpOverload, Result
 from symshape._compat.names import aten
 from symshape._compat.trees import leaves
+from symshape.backends import primitives, traits
 from symshape.dispatch.modes import watched
 from symshape.dispatch.overloads import named_arguments
 from symshape.dispatch.registry import (
@@ -22,7 +23,7 @@ from symshape.ops._kit.numbers import tensor_of
 from symshape.ops._kit.ranges import hull, is_whole, range_of_value
 from symshape.runtime.capacity import reserve
 from symshape.runtime.checks import require
-from symshape.runtime.numbers import SYMBOLIC
+from symshape.runtime.numbers.wrappers import SYMBOLIC
 from symshape.runtime.sizes import on_device
 from symshape.symbolic import terms
 from symshape.symbolic.terms import Dim, Term
@@ -84,7 +85,7 @@ def make(
 @rule(aten.cauchy, aten.geometric, aten.log_normal, always=where_lacking)
 def draw(op: OpOverload, x: Padded, *args: float, generator: Argument = None) -> Padded:
     """For a backend that lacks them, torch derives these from uniform or normal numbers."""
-    suits = backend.lacks(x.device, op.name()) and x.dtype.is_floating_point and generator is None
+    suits = traits.lacks(x.device, op.name()) and x.dtype.is_floating_point and generator is None
     derived = core.decomposition_of(op) if suits else None
     return x.like((derived or op)(x.data, *args, generator=generator))
 
@@ -105,7 +106,7 @@ def arange(
         span = terms.opaque("fdiv", terms.opaque("fsub", *real), step)
         size = terms.opaque("ceil", span)
     require(span >= 0, "upper bound and lower bound inconsistent with step sign")
-    steps = backend.indices(_shape([size], torch.int64)[0], where)
+    steps = primitives.indices(_shape([size], torch.int64)[0], where)
     values = (steps if whole else steps.double()) * step + on_device(start, where)
     return Padded(
         values.to(dtype or (torch.int64 if whole else torch.get_default_dtype())), (size,)

@@ -13,10 +13,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from symshape._compat import backend, core
-from symshape._compat.backend import backend_of, lacks, unobserved
+from symshape._compat import core
 from symshape._compat.core import Argument, Func, OpOverload, Result
 from symshape._compat.names import aten
+from symshape._compat.transforms import unobserved
+from symshape.backends import traits
+from symshape.backends.traits import backend_of, lacks
 from symshape.dispatch.call import Call
 from symshape.dispatch.registry import function, rule
 from symshape.layouts.views import wrap_dim
@@ -48,7 +50,7 @@ def transform(func: Func, input: Tensor, *args: Argument, **options: Argument) -
 def _waves(length: int, bins: int, dtype: torch.dtype, where: torch.device) -> Tensor:
     """The transform of real signals as a matrix, with real and imaginary columns by turns."""
     with unobserved(), torch.inference_mode(False):
-        waves = torch.fft.fft(torch.eye(length, dtype=torch.float64, device=backend.CPU))
+        waves = torch.fft.fft(torch.eye(length, dtype=torch.float64, device=traits.CPU))
         return torch.view_as_real(waves[:, :bins]).flatten(1).to(dtype).to(where)
 
 

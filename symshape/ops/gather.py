@@ -7,10 +7,11 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from symshape._compat import computations
-from symshape._compat.backend import floor_divide, lacks
 from symshape._compat.core import Argument, OpOverload
 from symshape._compat.names import aten
+from symshape.backends.primitives import floor_divide
+from symshape.backends.traits import lacks
+from symshape.backends.xla import computations
 from symshape.dispatch.call import Call
 from symshape.dispatch.registry import (
     decompose_as_torch_does,

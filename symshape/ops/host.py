@@ -11,10 +11,10 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 from symshape._compat import core
-from symshape._compat.backend import backend_of
 from symshape._compat.core import Argument, Func, OpOverload, Result
 from symshape._compat.names import aten
 from symshape._compat.transforms import in_forward_ad, outside_forward_ad
+from symshape.backends.traits import backend_of
 from symshape.dispatch.modes import DispatchMode, watched
 from symshape.dispatch.registry import function, intercept
 from symshape.ops._kit.numbers import as_symints

@@ -9,9 +9,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from symshape._compat import backend
 from symshape._compat.core import OpOverload
 from symshape._compat.names import aten
+from symshape.backends import primitives
 from symshape.dispatch.call import Call
 from symshape.dispatch.registry import rule
 from symshape.layouts.layout import Sizes
@@ -138,7 +138,7 @@ def index_put(
             "Index put requires the source and destination dtypes match, "
             f"got {x.dtype} for the destination and {values.dtype} for the source."
         )
-    values = values.like(backend.move(values.data, x.device))
+    values = values.like(primitives.move(values.data, x.device))
     x, placed = _placed(x, indices)
     if lone := _lone_mask(placed):
         return _masked_put(x, *lone, values, accumulate)
@@ -176,7 +176,7 @@ def _masked_put(x: Padded, dim: int, mask: Padded, values: Padded, accumulate: b
     x, mask = x.resized(x.sizes), mask.resized(mask.sizes)  # that may have tightened capacities
     shape = x.data.shape
     if uniform:
-        chosen = backend.move(mask.data, x.device).bool()
+        chosen = primitives.move(mask.data, x.device).bool()
         spread = values.data
         if values.ndim:
             spread = expanded(values, (*before, 1, *after)).data

@@ -11,8 +11,9 @@ from collections.abc import Callable, MutableMapping
 import torch
 from torch import Tensor
 
-from symshape._compat import backend, core
+from symshape._compat import core
 from symshape._compat.core import Argument, Func, Result
+from symshape.backends import primitives
 from symshape.errors import SymShapeError
 from symshape.ops._kit.inputs import with_sizes
 from symshape.runtime.context import active, refusal, untracked, using
@@ -95,7 +96,9 @@ def dynamic(
         target = found[0].device if device is None else torch.empty(0, device=device).device
         with untracked():
             meaning = f"the size of dimension {dim} of the inputs"
-            symbol = new_symbol(backend.upload(size, target), "dynamic", meaning, least, most, size)
+            symbol = new_symbol(
+                primitives.upload(size, target), "dynamic", meaning, least, most, size
+            )
         held, chosen = context.scope.handles(terms.symbols_of([symbol])), set(map(id, found))
 
         def convert(tensor: Tensor) -> Tensor:

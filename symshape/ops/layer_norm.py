@@ -9,11 +9,11 @@ import torch
 from torch import Tensor
 
 from symshape._compat import core
-from symshape._compat.backend import lacks
 from symshape._compat.core import Argument, Ctx, OpOverload, Result
 from symshape._compat.names import aten
+from symshape.backends.traits import lacks
+from symshape.dispatch.meta.results import Ordered
 from symshape.dispatch.registry import rule
-from symshape.dispatch.results import Ordered
 from symshape.ops._kit.composite import composite
 from symshape.ops._kit.dtypes import for_summing
 from symshape.ops._kit.images import formatted_like

@@ -15,10 +15,10 @@ import torch
 from torch import Tensor, linalg
 
 from symshape._compat import autocast, core
-from symshape._compat.backend import backend_of, lacks
 from symshape._compat.core import Argument, Ctx, Func, OpOverload, Result
 from symshape._compat.names import aten
 from symshape._compat.trees import map_values
+from symshape.backends.traits import backend_of, lacks
 from symshape.dispatch.call import Call
 from symshape.dispatch.registry import function, intercept, on_the_host, rule, where_lacking
 from symshape.ops._kit.broadcasting import broadcast_to, common_sizes, shared_size

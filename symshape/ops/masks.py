@@ -7,11 +7,11 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from symshape._compat import backend
 from symshape._compat.core import OpOverload, Result
 from symshape._compat.names import aten
+from symshape.backends import primitives
+from symshape.dispatch.meta.results import Ordered
 from symshape.dispatch.registry import annotation, intercept, rule, unconditionally, where_lacking
-from symshape.dispatch.results import Ordered
 from symshape.layouts.layout import Layout, dense
 from symshape.ops._kit.broadcasting import broadcast_to, common_sizes
 from symshape.ops._kit.composite import composite, is_dynamic_with_gradient
@@ -56,7 +56,7 @@ def nonzero_static(op: OpOverload, x: Padded, *, size: Dim, fill_value: int = -1
     require(size >= 0, "nonzero_static: 'size' must be an non-negative integer")
     selection, capacity = Selection(x, "nonzero_static"), capacity_of(size)
     places = positions(selection.ranks, capacity)
-    missing = backend.indices(capacity, x.device) >= selection.mask.sum()
+    missing = primitives.indices(capacity, x.device) >= selection.mask.sum()
     data = _columns(unravel(places, x.data.shape), places).masked_fill(missing[:, None], fill_value)
     return Ordered(Padded(data, (size, x.ndim)), (0, 1))
 

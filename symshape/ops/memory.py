@@ -9,22 +9,22 @@ import torch
 from torch import Tensor
 
 from symshape._compat import core
-from symshape._compat.backend import backend_of
 from symshape._compat.core import Argument, Func, OpOverload, Result
 from symshape._compat.names import aten
+from symshape.backends.traits import backend_of
 from symshape.dispatch.call import Call
-from symshape.dispatch.mutation import rebind
+from symshape.dispatch.meta.results import allocate
 from symshape.dispatch.overloads import info_of
 from symshape.dispatch.registry import function, intercept
-from symshape.dispatch.results import allocate
+from symshape.dispatch.writes.mutation import rebind
 from symshape.layouts import views
 from symshape.layouts.layout import Layout, dense, dense_order, extent, is_empty
 from symshape.runtime import judge
 from symshape.runtime.capacity import reserve
 from symshape.runtime.context import here, refusal, untracked
+from symshape.runtime.numbers.symint import to_symints
 from symshape.runtime.sizes import Size, to_term, to_terms
 from symshape.runtime.symbols import simplify
-from symshape.runtime.symint import to_symints
 from symshape.runtime.syncs import decide, read
 from symshape.symbolic.terms import all_of, eq, where
 from symshape.tensors.storage import Storage

@@ -8,10 +8,10 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from symshape._compat import backend
-from symshape._compat.backend import lacks
 from symshape._compat.core import OpOverload
 from symshape._compat.names import aten
+from symshape.backends import primitives
+from symshape.backends.traits import lacks
 from symshape.dispatch.registry import rule, where_lacking
 from symshape.ops._kit.dtypes import widened
 from symshape.ops._kit.images import by_plane
@@ -45,9 +45,9 @@ def _places(plane: Sequence[Dim], window: Window, where: torch.device) -> tuple[
     for count in (down, across):
         require(count > 0, "the calculated shape of the array of sliding blocks is too small")
     patches, per_row = places_of(down * across, where), on_device(maximum(across, 1), where)
-    corners = backend.divide(patches, per_row), patches % per_row
+    corners = primitives.divide(patches, per_row), patches % per_row
     rows, columns = (
-        corner * step - pad + backend.indices(width, where).unsqueeze(1) * gap
+        corner * step - pad + primitives.indices(width, where).unsqueeze(1) * gap
         for corner, width, gap, pad, step in zip(corners, *window)
     )
     rows, (height, width) = rows.unsqueeze(1), capacities_of(tuple(plane))

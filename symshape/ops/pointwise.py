@@ -17,7 +17,7 @@ from symshape.layouts.layout import Sizes
 from symshape.ops._kit.broadcasting import common_sizes, stretch
 from symshape.ops._kit.composite import composite, is_dynamic_with_gradient
 from symshape.ops._kit.ranges import hull, is_whole, range_of_value
-from symshape.runtime.numbers import SYMBOLIC
+from symshape.runtime.numbers.wrappers import SYMBOLIC
 from symshape.symbolic.intervals import Interval, combine
 from symshape.symbolic.terms import memoised
 from symshape.tensors.known import Values

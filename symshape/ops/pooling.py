@@ -10,10 +10,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from symshape._compat.backend import lacks
 from symshape._compat.core import Argument, OpOverload, Result
 from symshape._compat.names import aten
 from symshape._compat.trees import leaves
+from symshape.backends.traits import lacks
 from symshape.dispatch.registry import rule
 from symshape.ops._kit.buffers import at_capacity, cut_to
 from symshape.ops._kit.composite import composite, dynamic_or_lacking

@@ -10,9 +10,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from symshape._compat import core
-from symshape._compat.backend import backend_of, lacks
 from symshape._compat.core import Argument, Func, OpOverload, Result
 from symshape._compat.names import aten
+from symshape.backends.traits import backend_of, lacks
 from symshape.dispatch.call import Call
 from symshape.dispatch.registry import (
     decompose_as_torch_does,

@@ -10,11 +10,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from symshape._compat import autocast, backend
-from symshape._compat.backend import unobserved
+from symshape._compat import autocast
 from symshape._compat.core import Argument, Func, Result
 from symshape._compat.hooks import hook
+from symshape._compat.transforms import unobserved
 from symshape._compat.trees import map_values, tensors_in
+from symshape.backends import traits
 from symshape.ops._kit.broadcasting import shared_size
 from symshape.ops._kit.buffers import at_capacity, cut_to, resize
 from symshape.ops._kit.cells import recur
@@ -122,7 +123,7 @@ def _eagers_dtypes(
 ) -> list[torch.dtype]:
     """They depend on the kernel that the CPU picks, so it is asked. It raises if they are wrong."""
     gates, width = 2 * {"lstm": 4, "gru": 3}.get(func.__name__, 1), 1 if projects else 2
-    with unobserved(), torch.autocast("cpu", low, low is not None), backend.CPU:
+    with unobserved(), torch.autocast("cpu", low, low is not None), traits.CPU:
         x = torch.zeros(1, 1, 1, dtype=given[0])
         hx = _as_given([torch.zeros(1, 1, n, dtype=t) for n, t in zip((width, 2), given[2:])])
         shapes = [(gates, 1), (gates, width), *[(1, 2)] * projects]
@@ -135,7 +136,7 @@ def _eagers_dtypes(
 def _has_own_kernel(x: Tensor, *sizes: Size) -> bool:
     """Whether the device's will do, which takes every step for a true one."""
     is_exact = all(here().scope.is_exact(to_term(size)) for size in sizes)
-    return is_exact and not backend.lacks(x.device, "rnn")
+    return is_exact and not traits.lacks(x.device, "rnn")
 
 
 def _as_given(state: Sequence[Tensor]) -> Tensor | Sequence[Tensor]:

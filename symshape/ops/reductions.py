@@ -8,10 +8,10 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from symshape._compat.backend import lacks
 from symshape._compat.core import Argument, Func, OpOverload, Result
 from symshape._compat.names import aten
 from symshape._compat.trees import map_values, tensors_in
+from symshape.backends.traits import lacks
 from symshape.dispatch.call import Call
 from symshape.dispatch.registry import (
     annotation,

@@ -17,9 +17,9 @@ from symshape.layouts.layout import Sizes, dense, is_ordered
 from symshape.ops._kit.numbers import number
 from symshape.runtime import judge
 from symshape.runtime.context import untracked
-from symshape.runtime.numbers import SYMBOLIC
+from symshape.runtime.numbers.symint import to_symints
+from symshape.runtime.numbers.wrappers import SYMBOLIC
 from symshape.runtime.sizes import Size, to_terms
-from symshape.runtime.symint import to_symints
 from symshape.symbolic.terms import product
 from symshape.tensors import may_alias
 from symshape.tensors.tensor import (

@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 
 from symshape._compat import core
-from symshape._compat.backend import lacks
 from symshape._compat.core import Argument, Func, OpOverload, Result
 from symshape._compat.names import aten
 from symshape._compat.trees import leaves
+from symshape.backends.traits import lacks
 from symshape.dispatch.call import Call
 from symshape.dispatch.modes import watched
 from symshape.dispatch.registry import function, rule

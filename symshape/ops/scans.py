@@ -10,10 +10,10 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from symshape._compat import backend
-from symshape._compat.backend import lacks
 from symshape._compat.core import Ctx, OpOverload, Result
 from symshape._compat.names import aten
+from symshape.backends import primitives
+from symshape.backends.traits import lacks
 from symshape.dispatch.call import Call
 from symshape.dispatch.registry import rule, where_lacking
 from symshape.layouts.views import wrap_dim
@@ -46,7 +46,7 @@ def accumulate(op: OpOverload, x: Padded, dim: int, dtype: torch.dtype | None = 
 
 def _doubling(data: Tensor, dim: int) -> Iterator[tuple[Tensor, Tensor]]:
     """For each round of a scan that doubles its reach: where to look, and where that is inside."""
-    places = backend.indices(data.shape[dim], data.device)
+    places = primitives.indices(data.shape[dim], data.device)
     for round_ in range(max(len(places) - 1, 0).bit_length()):
         sources = places - (1 << round_)
         yield sources.clamp(min=0), along(sources >= 0, dim, data.ndim)
@@ -69,7 +69,9 @@ def running_extreme(op: OpOverload, x: Padded, dim: int) -> Result:
     if not (lacks(data.device, op.name()) and data.ndim):
         return [x.like(result) for result in op(data, dim)]
     holds = torch.ge if op is aten.cummax.default else torch.le
-    indices = along(backend.indices(data.shape[dim], data.device), dim, x.ndim).expand(data.shape)
+    indices = along(primitives.indices(data.shape[dim], data.device), dim, x.ndim).expand(
+        data.shape
+    )
     for sources, inside in _doubling(data, dim):
         earlier = data.index_select(dim, sources)
         stays = holds(data, earlier) | (data != data) | ~inside

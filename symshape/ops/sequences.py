@@ -8,19 +8,19 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from symshape._compat import backend
-from symshape._compat.backend import backend_of
 from symshape._compat.core import Func, Result
 from symshape._compat.hooks import hook
+from symshape.backends import primitives, traits
+from symshape.backends.traits import backend_of
 from symshape.ops._kit.buffers import at_capacity, cut_to
 from symshape.ops._kit.composite import composite
 from symshape.ops._kit.packing import Grid, on_host
 from symshape.runtime.capacity import capacity_of
 from symshape.runtime.checks import require
 from symshape.runtime.context import here, untracked
+from symshape.runtime.numbers.symint import to_symint
 from symshape.runtime.sizes import Size, to_term
 from symshape.runtime.symbols import new_symbol
-from symshape.runtime.symint import to_symint
 from symshape.symbolic.terms import Term
 from symshape.tensors.tensor import is_dynamic
 
@@ -58,7 +58,7 @@ def _host_size(value: int, most: int, where: torch.device, op: str, meaning: str
     if is_auto and value == 1:  # which `auto` never makes a symbol of
         return value
     with untracked():
-        size = new_symbol(backend.upload(value, where), op, meaning, 1 + is_auto, most, value)
+        size = new_symbol(primitives.upload(value, where), op, meaning, 1 + is_auto, most, value)
     if is_auto and type(size) is Term:
         context.scope.used_by(size)[0].is_auto = context.scope.has_auto = True
         context.scope.forget_situations()
@@ -92,7 +92,7 @@ def unpack(
     grid = Grid.of(data, batch_sizes)
     with untracked():
         longest = len(grid.batch_sizes)
-        places = torch.arange(grid.sequences, device=backend.CPU)
+        places = torch.arange(grid.sequences, device=traits.CPU)
         lengths = (places < grid.batch_sizes[:, None]).sum(0)
     if type(total_length) is int and total_length <= 0:
         total_length = longest

@@ -15,9 +15,9 @@ from symshape.layouts import views
 from symshape.ops._kit.composite import precondition
 from symshape.ops._kit.numbers import as_symints, number
 from symshape.runtime.checks import require
+from symshape.runtime.numbers.symint import to_symint, to_symints
 from symshape.runtime.sizes import to_term
 from symshape.runtime.symbols import simplify
-from symshape.runtime.symint import to_symint, to_symints
 from symshape.runtime.syncs import decide
 from symshape.symbolic.terms import all_of, any_of, eq, where
 from symshape.tensors.tensor import is_dynamic, layout_of

@@ -9,12 +9,12 @@ import torch
 from torch import Tensor
 
 from symshape._compat import core
-from symshape._compat.backend import backend_of
 from symshape._compat.core import Argument, Func, Result
 from symshape._compat.transforms import is_transformed
-from symshape.dispatch import rollback
+from symshape.backends.traits import backend_of
 from symshape.dispatch.modes import DispatchMode
 from symshape.dispatch.registry import function
+from symshape.dispatch.writes import rollback
 from symshape.runtime.context import here
 from symshape.tensors import known, may_alias
 

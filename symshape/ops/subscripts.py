@@ -13,7 +13,7 @@ from symshape._compat.names import aten
 from symshape.dispatch.registry import function
 from symshape.ops._kit.broadcasting import stretch
 from symshape.ops._kit.numbers import number, tensor_of
-from symshape.runtime.numbers import SYMBOLIC
+from symshape.runtime.numbers.wrappers import SYMBOLIC
 from symshape.tensors.tensor import Tracked
 
 _NUMBERS: Argument = (int, float, complex, np.number, np.bool_, *SYMBOLIC)

@@ -8,7 +8,6 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from symshape._compat.backend import backend_of
 from symshape._compat.core import Argument, Func, OpOverload, Result
 from symshape._compat.names import aten
 from symshape._compat.transforms import (
@@ -19,9 +18,10 @@ from symshape._compat.transforms import (
     is_wrapper,
     no_func_transforms,
 )
+from symshape.backends.traits import backend_of
+from symshape.dispatch.interop.transformed import at_true_sizes
 from symshape.dispatch.modes import watched
 from symshape.dispatch.registry import function, intercept
-from symshape.dispatch.transformed import at_true_sizes
 from symshape.layouts.layout import Layout, dense
 from symshape.layouts.views import wrap_dim
 from symshape.ops._kit.broadcasting import common_sizes

@@ -5,9 +5,9 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from symshape._compat import numerics
-from symshape._compat.backend import lacks
 from symshape._compat.names import aten
+from symshape.backends.traits import lacks
+from symshape.backends.xla import numerics
 from symshape.dispatch.registry import decomposition, where_lacking
 from symshape.runtime.checks import require_all
 from symshape.tensors.tensor import is_dynamic

@@ -9,17 +9,17 @@ import torch
 from torch import Tensor
 
 from symshape._compat import core
-from symshape._compat.backend import backend_of
 from symshape._compat.core import Args, Argument, Ctx, Func, Kwargs, OpOverload, Result
 from symshape._compat.names import aten
 from symshape._compat.transforms import is_transformed
 from symshape._compat.trees import leaves, map_values
 from symshape._effects import effect, question
+from symshape.backends.traits import backend_of
 from symshape.dispatch.call import Call
-from symshape.dispatch.mutation import rebind
+from symshape.dispatch.meta.results import Ordered, allocate, finish, record
 from symshape.dispatch.overloads import info_of, overloads
 from symshape.dispatch.registry import decompose_as_torch_does, function, intercept, where_lacking
-from symshape.dispatch.results import Ordered, allocate, finish, record
+from symshape.dispatch.writes.mutation import rebind
 from symshape.layouts import reshape, unconditional, views
 from symshape.layouts.layout import Layout, dense, extent, interned, is_empty
 from symshape.ops._kit.composite import needs_gradient
@@ -27,7 +27,7 @@ from symshape.runtime import judge
 from symshape.runtime.capacity import reserve
 from symshape.runtime.checks import require
 from symshape.runtime.context import here
-from symshape.runtime.numbers import SYMBOLIC
+from symshape.runtime.numbers.wrappers import SYMBOLIC
 from symshape.runtime.sizes import Size, to_term, to_terms
 from symshape.runtime.syncs import decide
 from symshape.symbolic.terms import any_of, eq

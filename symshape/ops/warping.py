@@ -9,8 +9,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from symshape._compat.backend import lacks
 from symshape._compat.core import Argument, OpOverload, Result
+from symshape.backends.traits import lacks
 from symshape.dispatch.registry import rule
 from symshape.ops._kit import taps
 from symshape.ops._kit.broadcasting import shared_size

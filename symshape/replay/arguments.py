@@ -10,22 +10,24 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from symshape._compat import backend, core
-from symshape._compat.backend import backend_of, unobserved
+from symshape._compat import core
 from symshape._compat.core import Args, Argument, Kwargs
-from symshape.dispatch.probe import general_order
+from symshape._compat.transforms import unobserved
+from symshape.backends import primitives, traits
+from symshape.backends.traits import backend_of
+from symshape.dispatch.meta.probe import general_order
 from symshape.layouts.layout import dense, dense_order
 from symshape.replay import structure
 from symshape.replay.speculation import Varies
 from symshape.replay.watching import describe
 from symshape.runtime.capacity import bucket
 from symshape.runtime.context import here
-from symshape.runtime.numbers import SYMBOLIC
-from symshape.runtime.records import Variable
+from symshape.runtime.log.records import Variable
+from symshape.runtime.log.source import user_site
+from symshape.runtime.numbers.symint import to_symint
+from symshape.runtime.numbers.wrappers import SYMBOLIC
 from symshape.runtime.sizes import on_device
-from symshape.runtime.source import user_site
 from symshape.runtime.symbols import declare
-from symshape.runtime.symint import to_symint
 from symshape.symbolic.terms import Term
 from symshape.tensors.padded.value import fit
 from symshape.tensors.tensor import Tracked, fills_its_memory, layout_of, unwrap, wrap_buffer
@@ -128,7 +130,7 @@ class Arguments:
         from_host = all(variable.from_host for variable in used)
         if scope.is_exact(size):  # or each size would be a capacity
             length = int(high if from_host and high < math.inf else min(high, bucket(length)))
-        where = backend.CPU if from_host else backend.most_static(v.value.device for v in used)
+        where = traits.CPU if from_host else traits.most_static(v.value.device for v in used)
         value = scope.on_host(size) if from_host else on_device(size, where)
         value = torch.as_tensor(value, device=where)
         return self._size(size, int(max(low, 0)), length, value, to_symint(size), from_host)
@@ -150,12 +152,12 @@ class Arguments:
         for at in sorted({at for at, _ in chosen}):
             x = self.tensors[at]
             sizes = tuple(
-                self._size(*chosen[at, dim], torch.tensor(size, device=backend.CPU), size, True)
+                self._size(*chosen[at, dim], torch.tensor(size, device=traits.CPU), size, True)
                 if (at, dim) in chosen
                 else size
                 for dim, size in enumerate(x.shape)
             )
-            self._pad(at, backend.download(x), sizes, None)
+            self._pad(at, primitives.download(x), sizes, None)
             self.data[at] = self.data[at].to(x.device)
 
     def _pad(

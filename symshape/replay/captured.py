@@ -15,8 +15,8 @@ from torch import Tensor
 
 import symshape.api  # noqa: F401  (which fills the tables of rules)
 from symshape._compat import core
-from symshape._compat.backend import unobserved
 from symshape._compat.core import Args, Argument, Func, Kwargs, Result
+from symshape._compat.transforms import unobserved
 from symshape.auto.mode import auto_block
 from symshape.dispatch.reentry import resumed
 from symshape.errors import CheckError, SymShapeError
@@ -30,8 +30,8 @@ from symshape.replay.tape import Miss
 from symshape.replay.tracing import Refusal, Trace, WritesToPadded, random_state
 from symshape.runtime.checks import read_checks
 from symshape.runtime.context import active, local, untracked, using
+from symshape.runtime.log.source import user_site
 from symshape.runtime.options import Options
-from symshape.runtime.source import user_site
 
 T = TypeVar("T")
 

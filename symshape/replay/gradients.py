@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 
 from symshape._compat import core
-from symshape._compat.backend import unobserved
 from symshape._compat.core import Ctx, Kwargs, Result
 from symshape._compat.names import aten
+from symshape._compat.transforms import unobserved
 from symshape._compat.trees import leaves, map_values
 from symshape.dispatch.overloads import info_of
 from symshape.dispatch.reentry import resumed
@@ -21,7 +21,7 @@ from symshape.replay.graphs import Segment, Values, inputs_of
 from symshape.replay.tape import Entry, Ref, Tape
 from symshape.runtime.capacity import capacities_of
 from symshape.runtime.context import untracked
-from symshape.runtime.source import Site, user_site
+from symshape.runtime.log.source import Site, user_site
 from symshape.tensors.padded.value import fit
 from symshape.tensors.tensor import layout_of, unwrap, wrap_buffer
 

@@ -9,9 +9,9 @@ from typing import Any, TypeAlias
 import torch
 from torch import fx
 
-from symshape._compat import xla
 from symshape._compat.core import Argument, Result
 from symshape._compat.trees import leaves, map_values
+from symshape.backends.xla import bindings as xla
 from symshape.replay.tape import Entry, Ref
 
 Values: TypeAlias = dict[Ref, Any]  # tensors, generators and numbers

@@ -5,7 +5,7 @@ from __future__ import annotations
 import collections
 import warnings
 
-from symshape.runtime.source import user_site
+from symshape.runtime.log.source import user_site
 
 _PATIENCE = 8  # traces for one cause, before a warning
 _MOST_CAUSES = 64

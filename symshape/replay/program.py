@@ -11,10 +11,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from symshape._compat.backend import backend_of
 from symshape._compat.core import Result
 from symshape._compat.names import aten
 from symshape._compat.trees import tensors_in
+from symshape.backends.traits import backend_of
 from symshape.dispatch.reentry import resumed
 from symshape.replay import structure
 from symshape.replay.arguments import Arguments
@@ -25,7 +25,7 @@ from symshape.replay.tape import Entry
 from symshape.replay.tracing import Refusal, Trace
 from symshape.replay.watching import describe
 from symshape.runtime.context import untracked
-from symshape.runtime.source import user_site
+from symshape.runtime.log.source import user_site
 from symshape.tensors.tensor import memory_key
 
 

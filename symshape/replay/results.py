@@ -14,9 +14,9 @@ from symshape.replay.graphs import Values
 from symshape.replay.numbers import Number
 from symshape.replay.tape import Ref, Tape
 from symshape.runtime.context import here
-from symshape.runtime.records import Variable
+from symshape.runtime.log.records import Variable
+from symshape.runtime.numbers.symint import is_ours, to_symint
 from symshape.runtime.sizes import Size, to_term
-from symshape.runtime.symint import is_ours, to_symint
 from symshape.symbolic import terms
 from symshape.tensors.storage import Storage
 from symshape.tensors.tensor import Tracked, layout_of, wrap

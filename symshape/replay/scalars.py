@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from symshape._compat import core
-from symshape._compat.backend import CPU
 from symshape._compat.core import Args, Argument, Func, Kwargs, Result
+from symshape.backends.traits import CPU
 from symshape.replay.numbers import Number
 from symshape.runtime.context import untracked, using
 

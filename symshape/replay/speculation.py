@@ -9,16 +9,17 @@ from typing import NamedTuple, TypeAlias
 import torch
 from torch import Tensor
 
-from symshape._compat import backend
-from symshape._compat.backend import backend_of, unobserved
 from symshape._compat.core import Args, Argument, Func, Result
+from symshape._compat.transforms import unobserved
+from symshape.backends import traits
+from symshape.backends.traits import backend_of
 from symshape.replay.tape import Miss, Ref, Tape
 from symshape.runtime.capacity import bucket
 from symshape.runtime.checks import Failure, Pending, first_failure
 from symshape.runtime.context import current_site, here, untracked
-from symshape.runtime.records import Variable
+from symshape.runtime.log.records import Variable
+from symshape.runtime.log.source import Site
 from symshape.runtime.sizes import learn
-from symshape.runtime.source import Site
 from symshape.symbolic import terms
 from symshape.symbolic.terms import Term
 
@@ -142,7 +143,7 @@ class Speculation:
             return proved
         with untracked():
             found = self.guess(
-                scope.on_device(value, backend.most_static(v.value.device for v in used))
+                scope.on_device(value, traits.most_static(v.value.device for v in used))
             )
         if value.kind is bool:
             learn(value if found else terms.negate(value))
@@ -165,7 +166,7 @@ class Speculation:
         parts = [*self._values, *pending.flags.values()]
         if not parts:
             return Status(None, [], [])
-        where = backend.most_static(part.device for part in parts)
+        where = traits.most_static(part.device for part in parts)
         vector = torch.cat([part.reshape(1).to(where) for part in parts])
         return Status(self.tape.ref(vector), self._guesses, pending.failures)
 
@@ -185,4 +186,4 @@ class ShouldPad(BaseException):
 
 def _value_of(value: Tensor) -> Argument:
     with unobserved():
-        return value.to(backend.CPU).item()
+        return value.to(traits.CPU).item()

@@ -9,11 +9,14 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from symshape._compat import backend, core, xla
-from symshape._compat.backend import backend_of
+from symshape._compat import core
 from symshape._compat.core import Args, Argument, Func, Kwargs, OpOverload, Result, Types
 from symshape._compat.names import aten
+from symshape._compat.transforms import unobserved
 from symshape._compat.trees import leaves, map_values, tensors_in
+from symshape.backends import primitives, traits
+from symshape.backends.traits import backend_of
+from symshape.backends.xla import bindings as xla
 from symshape.dispatch.overloads import info_of, written_by
 
 
@@ -55,7 +58,7 @@ def _unseen(func: Func, args: Args) -> Func:
 
 
 def _vector(numbers: list[float], dtype: torch.dtype, device: torch.device) -> Tensor:
-    return torch.tensor(numbers, dtype=dtype, device=backend.CPU).to(device)
+    return torch.tensor(numbers, dtype=dtype, device=traits.CPU).to(device)
 
 
 class Tape(core.TorchDispatchMode):
@@ -117,7 +120,7 @@ class Tape(core.TorchDispatchMode):
             == (value.shape, value.dtype)
         ]
         if len(alike) > 1:
-            with backend.unobserved():  # to tell its id, a view may have to be taken again
+            with unobserved():  # to tell its id, a view may have to be taken again
                 number = xla.tensor_id(value)
                 alike.sort(key=lambda ref: xla.tensor_id(self.values[ref.number]) != number)
         return alike[0] if alike else None
@@ -160,7 +163,7 @@ class Tape(core.TorchDispatchMode):
     def tensor_of(self, ref: Ref, value: float, dtype: torch.dtype, device: torch.device) -> Tensor:
         """The host's number as a 0-d tensor. Those for a lazy device travel in one vector."""
         if (key := (ref, dtype, device)) not in self._computed:
-            with backend.unobserved():
+            with unobserved():
                 self._computed[key] = _vector([value], dtype, device).reshape(())
             is_lazy = backend_of(device).compiles_per_shape
             vector, numbers = self._vectors.get((dtype, device)) or (self.new_ref(None), [])
@@ -183,7 +186,7 @@ class Tape(core.TorchDispatchMode):
     def rebind(self, tensor: Tensor, data: Tensor) -> None:
         """``tensor.data = data``. What was recorded of it so far is about its old memory."""
         old = self.ref(tensor)
-        with backend.unobserved():
+        with unobserved():
             first = self.values[old.number] = tensor.data
             tensor.data = data
         if old in self.outside:
@@ -194,7 +197,7 @@ class Tape(core.TorchDispatchMode):
         """Run and note a function that reaches a device past every mode."""
         args = map_values(lambda value: getattr(value, "pinned", lambda: value)(), args)
         given = map_values(self.ref, args)
-        with backend.unobserved():
+        with unobserved():
             result = func(*args)
         made = map_values(self._defined, result)
         self.entries.append(Entry(_unseen(func, given), tuple(leaves(given, Ref)), {}, made, False))
@@ -231,9 +234,9 @@ class Tape(core.TorchDispatchMode):
     def _uploaded(self, value: Argument, where: torch.device) -> Result:
         """An XLA graph can take no tensor from the host, so the move is an entry of its own."""
         if isinstance(value, Tensor) and value.is_cpu:
-            moved = backend.move(value, where)
+            moved = primitives.move(value, where)
             self.entries.append(
-                Entry(backend.move, (self.ref(value), where), {}, self._defined(moved), True)
+                Entry(primitives.move, (self.ref(value), where), {}, self._defined(moved), True)
             )
             return moved
         return value

@@ -9,8 +9,9 @@ from collections.abc import Callable, Hashable, Iterator
 import torch
 from torch import Tensor
 
-from symshape._compat import core, xla
+from symshape._compat import core
 from symshape._compat.core import Func, Result
+from symshape.backends.xla import bindings as xla
 from symshape.dispatch.block import opened
 from symshape.dispatch.reentry import new_scope
 from symshape.errors import SymShapeError
@@ -26,8 +27,8 @@ from symshape.replay.state import Path, State, Varying
 from symshape.replay.tape import Ref, Tape
 from symshape.replay.watching import Calls, Outside, refuse_history
 from symshape.runtime.context import Context, here, untracked
+from symshape.runtime.log.source import Site, user_site
 from symshape.runtime.options import Options
-from symshape.runtime.source import Site, user_site
 from symshape.tensors.tensor import Tracked, fills_its_memory
 
 

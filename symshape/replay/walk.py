@@ -33,7 +33,7 @@ from symshape._compat.core import Argument
 from symshape.replay import boxes
 from symshape.replay.boxes import Box
 from symshape.replay.mentions import mentions
-from symshape.runtime.source import Site, is_library, is_our_file, is_users_own, user_site
+from symshape.runtime.log.source import Site, is_library, is_our_file, is_users_own, user_site
 
 _ATOMS = {type(None), bool, int, float, complex, str, bytes, torch.dtype, torch.device}
 _CLOSED = (Tensor, logging.Filterer, threading.Thread, io.IOBase, sympy.Basic)

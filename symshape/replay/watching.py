@@ -11,16 +11,17 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from symshape._compat import core
-from symshape._compat.backend import backend_of, unobserved
 from symshape._compat.core import Args, Func, Kwargs, Result, Types
+from symshape._compat.transforms import unobserved
 from symshape._compat.trees import leaves, map_values, tensors_in
+from symshape.backends.traits import backend_of
 from symshape.replay import scalars
 from symshape.replay.numbers import Number, has_number, pin
 from symshape.replay.speculation import Speculation
 from symshape.replay.tape import Tape
 from symshape.runtime.checks import require
 from symshape.runtime.context import refusal, untracked, using
-from symshape.runtime.source import called_for_bookkeeping
+from symshape.runtime.log.source import called_for_bookkeeping
 from symshape.symbolic.terms import eq
 from symshape.tensors.tensor import Tracked, layout_of, unwrap
 

@@ -9,8 +9,8 @@ from symshape.report.captures import of_history
 from symshape.report.data import Report
 from symshape.report.origins import of_sizes, of_tensor
 from symshape.report.traces import of_trace
-from symshape.runtime.numbers import SYMBOLIC
-from symshape.runtime.trace import Trace
+from symshape.runtime.log.trace import Trace
+from symshape.runtime.numbers.wrappers import SYMBOLIC
 
 __all__ = ["Report", "explain"]
 

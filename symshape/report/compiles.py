@@ -8,9 +8,9 @@ from typing import NamedTuple
 
 from symshape.report.data import counted
 from symshape.report.page import Section
-from symshape.runtime import remedies
-from symshape.runtime.records import RecompileRecord
-from symshape.runtime.trace import Totals
+from symshape.runtime.log import remedies
+from symshape.runtime.log.records import RecompileRecord
+from symshape.runtime.log.trace import Totals
 
 _LONGEST_RUN = 10  # of equal counts that are spelled out
 _MOST_WORDS = 48

@@ -9,8 +9,8 @@ from typing import Any
 
 from symshape.report import html, text
 from symshape.report.page import Item, Page
-from symshape.runtime.records import Variable, within
-from symshape.runtime.source import Site
+from symshape.runtime.log.records import Variable, within
+from symshape.runtime.log.source import Site
 from symshape.symbolic.intervals import Interval
 
 

@@ -15,12 +15,12 @@ from symshape.layouts.layout import Layout
 from symshape.report.data import Report, Symbol
 from symshape.report.page import Item, Page, Section
 from symshape.runtime.context import untracked
+from symshape.runtime.log.records import Step
+from symshape.runtime.log.source import Site
+from symshape.runtime.numbers.symint import is_ours
 from symshape.runtime.options import Options
-from symshape.runtime.records import Step
 from symshape.runtime.scope import Scope, between
 from symshape.runtime.sizes import Scalar
-from symshape.runtime.source import Site
-from symshape.runtime.symint import is_ours
 from symshape.symbolic import prover
 from symshape.symbolic.evaluate import parts
 from symshape.symbolic.intervals import Interval

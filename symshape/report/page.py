@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from symshape.runtime.source import Site
+from symshape.runtime.log.source import Site
 
 
 class Item(NamedTuple):

@@ -12,7 +12,7 @@ from rich.table import Table
 from rich.text import Text
 
 from symshape.report.page import Item, Page, Section
-from symshape.runtime.source import Site
+from symshape.runtime.log.source import Site
 
 # Nothing is wrapped, so a `file:line` stays whole for editors and for grep.
 _WIDTH = 1 << 20

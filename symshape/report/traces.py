@@ -11,15 +11,15 @@ from dataclasses import dataclass
 
 from rich.filesize import decimal
 
-from symshape._compat import backend
-from symshape._compat.backend import backend_of
+from symshape.backends import primitives
+from symshape.backends.traits import backend_of
 from symshape.layouts.layout import Layout
 from symshape.report.compiles import History
 from symshape.report.data import Report, Symbol, counted, times
 from symshape.report.page import Item, Page, Section
-from symshape.runtime import remedies
 from symshape.runtime.context import active, untracked
-from symshape.runtime.records import (
+from symshape.runtime.log import remedies
+from symshape.runtime.log.records import (
     CheckRecord,
     Event,
     RecompileRecord,
@@ -28,8 +28,8 @@ from symshape.runtime.records import (
     Variable,
     within,
 )
-from symshape.runtime.source import Site
-from symshape.runtime.trace import (
+from symshape.runtime.log.source import Site
+from symshape.runtime.log.trace import (
     Totals,
     Trace,
     compiles_by_step,
@@ -227,7 +227,7 @@ def _value(variable: Variable, ended: bool) -> int | None:
     if not traits.has_values or (traits.compiles_per_shape and active()):
         return None
     with untracked():
-        return backend.download(variable.value).item()  # type: ignore[return-value]
+        return primitives.download(variable.value).item()  # type: ignore[return-value]
 
 
 def _largest(step: Step) -> list[Layout]:

@@ -10,14 +10,14 @@ from typing import Any
 from torch import Tensor
 
 from symshape._compat import core
-from symshape._compat.backend import backend_of
 from symshape._compat.core import Args, Argument, Kwargs, OpOverload, Result, Types
 from symshape._compat.trees import tensors_in
-from symshape.dispatch.queries import QUERIES
+from symshape.backends.traits import backend_of
+from symshape.dispatch.meta.queries import QUERIES
 from symshape.report.page import Item
 from symshape.runtime.context import Context
-from symshape.runtime.numbers import SYMBOLIC
-from symshape.runtime.source import Site, user_site
+from symshape.runtime.log.source import Site, user_site
+from symshape.runtime.numbers.wrappers import SYMBOLIC
 from symshape.symbolic.terms import Term
 from symshape.tensors.tensor import Tracked
 

@@ -6,11 +6,11 @@ import math
 
 import torch
 
-from symshape._compat.backend import backend_of
 from symshape._effects import no_plan
+from symshape.backends.traits import backend_of
 from symshape.layouts.layout import Sizes
 from symshape.runtime.context import here, refusal
-from symshape.runtime.records import Variable
+from symshape.runtime.log.records import Variable
 from symshape.runtime.sizes import fetch
 from symshape.runtime.syncs import peek, read
 from symshape.symbolic import terms

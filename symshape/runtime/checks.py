@@ -11,14 +11,14 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from symshape._compat import backend
-from symshape._compat.backend import backend_of
 from symshape._compat.core import Argument
 from symshape._effects import effect
+from symshape.backends import primitives, traits
+from symshape.backends.traits import backend_of
 from symshape.errors import CheckError, check_error_like
 from symshape.runtime.context import current_site, here, untracked
+from symshape.runtime.log.source import Site
 from symshape.runtime.sizes import fetch, to_term, was_read
-from symshape.runtime.source import Site
 from symshape.symbolic import terms
 from symshape.symbolic.terms import Condition, Term
 
@@ -59,7 +59,7 @@ class Pending:
         self.failures.append(self._distinct.setdefault(failure, failure))
         flag = self.flags.get(passed.device)
         if flag is None:
-            flag = backend.indices(1, passed.device)
+            flag = primitives.indices(1, passed.device)
         self.flags[passed.device] = flag.masked_fill(~passed & (flag == 0), number)
 
 
@@ -125,7 +125,7 @@ def _check_fact(
     """Check a condition that the prover cannot decide."""
     context, scope = here(), here().scope
     used = scope.used_by(fact)
-    where = backend.most_static(variable.value.device for variable in used)
+    where = traits.most_static(variable.value.device for variable in used)
     if not backend_of(where).has_values:
         pass
     elif _is_immediate() or all(variable.known is not None for variable in used):
@@ -169,7 +169,7 @@ def read_checks() -> None:
     pending, scope = context.state.pop(Pending), context.scope
     scope.drop_computed()
     with untracked():
-        flags = [int(backend.download(flag)) for flag in pending.flags.values()]
+        flags = [int(primitives.download(flag)) for flag in pending.flags.values()]
     context.recorder.checks_were_read()
     if failure := first_failure(flags, pending.failures):
         passed = min(filter(None, flags)) - _FIRST

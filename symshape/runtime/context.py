@@ -12,15 +12,17 @@ from typing import Protocol
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from symshape._compat import core, fx, narrow_longs, xla
+from symshape._compat import core, fx
 from symshape._compat.core import Args, Argument, Func, Result
 from symshape._compat.transforms import no_func_transforms
 from symshape._effects import no_plan
+from symshape.backends.xla import bindings as xla
+from symshape.backends.xla import narrow_longs
 from symshape.errors import SymShapeError
-from symshape.runtime.records import Variable
+from symshape.runtime.log.records import Variable
+from symshape.runtime.log.source import NOWHERE, Site, user_site
+from symshape.runtime.log.trace import Recorder
 from symshape.runtime.scope import Extensions, Handle, Scope
-from symshape.runtime.source import NOWHERE, Site, user_site
-from symshape.runtime.trace import Recorder
 from symshape.symbolic.terms import Term
 
 

@@ -13,9 +13,9 @@ import sys
 from symshape._compat import core
 from symshape._compat.core import Func
 from symshape.runtime.context import active
-from symshape.runtime.records import Variable
+from symshape.runtime.log.records import Variable
+from symshape.runtime.log.source import is_our_file
 from symshape.runtime.scope import Scope
-from symshape.runtime.source import is_our_file
 from symshape.symbolic.terms import Dim, Term
 
 _MOST_WEIGHT = 32  # a heavier term is given up

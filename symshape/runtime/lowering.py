@@ -8,7 +8,8 @@ from typing import Any, TypeAlias
 import torch
 from torch import Tensor
 
-from symshape._compat import backend, doubles
+from symshape.backends import primitives, traits
+from symshape.backends.xla import doubles
 from symshape.symbolic.evaluate import OPERATORS, Handlers, interpret
 from symshape.symbolic.terms import Term
 
@@ -32,7 +33,7 @@ def _dividing(function: _Binary) -> _Binary:
 
 
 def _floor_divide(a: _Operand, b: _Operand) -> Tensor:
-    return backend.floor_divide(a if isinstance(a, Tensor) else b.new_full((), a), b)
+    return primitives.floor_divide(a if isinstance(a, Tensor) else b.new_full((), a), b)
 
 
 def _rounding(function: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tensor]:
@@ -64,6 +65,6 @@ _WITHOUT_FLOAT64 = {name: doubles.deferring(name, handler) for name, handler in 
 
 
 def lower(value: Term, lookup: Callable[[str], Tensor], where: torch.device) -> Tensor:
-    if backend.backend_of(where).has_float64:
+    if traits.backend_of(where).has_float64:
         return interpret(value, _HANDLERS, lookup)
     return doubles.settled(interpret(value, _WITHOUT_FLOAT64, lookup))

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import torch
 
-from symshape._compat.backend import backend_of
+from symshape.backends.traits import backend_of
 
 PADDINGS = ("auto", "exact", "bound", "bucket")
 CHECKS = ("deferred", "immediate")

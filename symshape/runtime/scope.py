@@ -16,15 +16,15 @@ from typing import Any, Protocol, TypeVar
 
 import torch
 
-from symshape._compat import backend
 from symshape._compat.core import Args, Argument, Func, Kwargs, OpOverload, Result, Types
 from symshape._effects import no_plan
+from symshape.backends import primitives
 from symshape.errors import CheckError
 from symshape.layouts.layout import Layout, Sizes, mapped
 from symshape.runtime import lowering
+from symshape.runtime.log.records import Step, Variable
+from symshape.runtime.log.source import Site
 from symshape.runtime.options import Options
-from symshape.runtime.records import Step, Variable
-from symshape.runtime.source import Site
 from symshape.symbolic import prover, terms
 from symshape.symbolic.evaluate import evaluate
 from symshape.symbolic.intervals import Interval
@@ -251,9 +251,9 @@ class Scope(Knowledge):
 
     def _lowered(self, value: Term, where: torch.device) -> torch.Tensor:
         if value.kind is not float and self.is_auto(value.symbols):
-            return backend.upload(self.on_host(value), where)  # so the graph has no arithmetic
+            return primitives.upload(self.on_host(value), where)  # so the graph has no arithmetic
         return lowering.lower(
-            value, lambda name: backend.move(self.variables[name].value, where), where
+            value, lambda name: primitives.move(self.variables[name].value, where), where
         )
 
     def is_auto(self, symbols: Iterable[str]) -> bool:

@@ -8,14 +8,14 @@ from typing import Any, NamedTuple, TypeAlias
 import torch
 from torch import Tensor
 
-from symshape._compat import backend
-from symshape._compat.backend import backend_of
 from symshape._compat.core import Argument
 from symshape._effects import effect, no_plan, question
+from symshape.backends import primitives
+from symshape.backends.traits import backend_of
 from symshape.layouts.layout import Sizes
 from symshape.runtime.context import here, untracked
 from symshape.runtime.host_ints import HostInt
-from symshape.runtime.records import Variable
+from symshape.runtime.log.records import Variable
 from symshape.runtime.scope import Handle, Scope
 from symshape.symbolic import terms
 from symshape.symbolic.intervals import Interval
@@ -107,7 +107,7 @@ def fetch(variable: Variable) -> int:
     """A variable's value, read from the device if the host does not have it yet."""
     if variable.known is None:
         with untracked():
-            variable.known = backend.download(variable.value).item()  # type: ignore[assignment]
+            variable.known = primitives.download(variable.value).item()  # type: ignore[assignment]
     assert variable.known is not None
     return variable.known
 

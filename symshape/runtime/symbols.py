@@ -7,10 +7,10 @@ import math
 import torch
 from torch import Tensor
 
-from symshape._compat import backend
+from symshape.backends import traits
 from symshape.runtime.capacity import choose_capacity
 from symshape.runtime.context import current_site, here, untracked
-from symshape.runtime.records import Variable
+from symshape.runtime.log.records import Variable
 from symshape.runtime.sizes import Scalar
 from symshape.symbolic import terms
 from symshape.symbolic.evaluate import parts
@@ -107,9 +107,9 @@ def _stand_in(value: Term, bounds: Interval) -> Dim:
     with untracked():
         if is_known:
             dtype = torch.float64 if value.kind is float else torch.int64
-            scalar = torch.tensor(known, dtype=dtype, device=backend.CPU)
+            scalar = torch.tensor(known, dtype=dtype, device=traits.CPU)
         else:
-            scalar = scope.on_device(value, backend.most_static(v.value.device for v in used))
+            scalar = scope.on_device(value, traits.most_static(v.value.device for v in used))
     if value.kind is float:
         low, high = bounds
         bounds = (

@@ -4,16 +4,16 @@ from __future__ import annotations
 
 from torch import Tensor
 
-from symshape._compat import backend
 from symshape._compat.core import Argument
 from symshape._effects import effect, no_plan
+from symshape.backends import traits
 from symshape.errors import SyncError
-from symshape.runtime import remedies
 from symshape.runtime.checks import Pending, read_checks
 from symshape.runtime.context import current_site, here, refusal
-from symshape.runtime.records import RecompileRecord, SyncRecord
+from symshape.runtime.log import remedies
+from symshape.runtime.log.records import RecompileRecord, SyncRecord
+from symshape.runtime.log.source import called_for_bookkeeping
 from symshape.runtime.sizes import Scalar, fetch, is_free_to_read, is_on_host
-from symshape.runtime.source import called_for_bookkeeping
 from symshape.symbolic.terms import Condition, Term
 
 
@@ -27,7 +27,7 @@ def sync(cause: str, symbols: frozenset[str] = frozenset(), on_host: bool = Fals
     if not context.in_block:
         return
     if on_host and context.has_accelerator and not context.is_recorded:
-        if backend.CPU in context.state[Pending].flags:
+        if traits.CPU in context.state[Pending].flags:
             read_checks()
         return
     site = current_site()

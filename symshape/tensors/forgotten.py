@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from symshape._compat import core
-from symshape._compat.backend import unobserved
+from symshape._compat.transforms import unobserved
 from symshape.layouts.layout import Layout
 
 

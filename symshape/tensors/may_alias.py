@@ -20,8 +20,8 @@ from symshape._compat import core
 from symshape._effects import effect, no_plan
 from symshape.layouts.layout import cases, dense
 from symshape.runtime.context import here
+from symshape.runtime.numbers.symint import to_symint
 from symshape.runtime.sizes import on_device, to_term
-from symshape.runtime.symint import to_symint
 from symshape.runtime.syncs import decide
 from symshape.symbolic.terms import Condition, all_of, any_of
 from symshape.tensors.padded import strided

@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from symshape._compat import backend
+from symshape.backends import primitives
 from symshape.runtime.capacity import reserve
 from symshape.runtime.sizes import is_free_to_read
 from symshape.symbolic.terms import Dim, product
@@ -36,7 +36,7 @@ class Selection:
     """The non-zero entries of ``mask``, by their row-major places in its buffer."""
 
     def __init__(self, mask: Padded, op: str, where: torch.device | None = None) -> None:
-        data = backend.move(mask.filled(0), where or mask.device)
+        data = primitives.move(mask.filled(0), where or mask.device)
         self.mask, self.op = data if data.dtype == torch.bool else data != 0, op
         local = mask.source is not None and mask.device == data.device
         self._count = count_of(mask.source) if local else Count(product(mask.sizes))

@@ -8,9 +8,9 @@ from collections.abc import Hashable
 import torch
 from torch import Tensor
 
-from symshape._compat.backend import backend_of
 from symshape._compat.names import aten
 from symshape._effects import effect, no_plan
+from symshape.backends.traits import backend_of
 from symshape.layouts.layout import Layout, dense
 from symshape.runtime.capacity import capacities_of
 from symshape.runtime.context import here

@@ -9,19 +9,19 @@ import torch
 from torch import Tensor
 
 from symshape._compat import core
-from symshape._compat.backend import backend_of
 from symshape._compat.core import Args, Argument, Func, Kwargs, OpOverload, Result, Types
 from symshape._compat.transforms import in_func_transform, innermost, is_wrapper, never_compiled
 from symshape._compat.trees import leaves
 from symshape._effects import effect, no_plan, question
+from symshape.backends.traits import backend_of
 from symshape.layouts import views
 from symshape.layouts.layout import Layout, Sizes, dense, is_ordered
 from symshape.runtime.context import here, local
 from symshape.runtime.host_ints import as_host_int, faces_the_program
-from symshape.runtime.numbers import SymNumber
+from symshape.runtime.numbers.symint import to_symint
+from symshape.runtime.numbers.wrappers import SymNumber
 from symshape.runtime.scope import Handle, Reentry, Scope
 from symshape.runtime.sizes import to_term, to_terms
-from symshape.runtime.symint import to_symint
 from symshape.tensors.forgotten import Replayed, replayed_view
 from symshape.tensors.padded.value import Padded
 from symshape.tensors.storage import Storage

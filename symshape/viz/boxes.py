@@ -14,7 +14,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from symshape.report.data import counted
-from symshape.runtime.records import within
+from symshape.runtime.log.records import within
 from symshape.viz.canvas import CHARACTER
 
 INSET = 0.06

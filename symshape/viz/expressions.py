@@ -16,8 +16,8 @@ from matplotlib.figure import Figure
 from matplotlib.patches import PathPatch, Rectangle
 from matplotlib.path import Path
 
-from symshape.runtime.graph import Use
-from symshape.runtime.trace import Trace
+from symshape.runtime.log.graph import Use
+from symshape.runtime.log.trace import Trace
 from symshape.viz.boxes import INSET, SCREEN_ROWS, Box, folded
 from symshape.viz.canvas import BLUE, GREEN, GREY, LINE, ORANGE, Canvas
 

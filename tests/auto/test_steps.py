@@ -6,7 +6,7 @@ import torch
 import symshape
 from symshape.auto.mode import auto_block
 from symshape.auto.steps import program_at
-from symshape.runtime import remedies
+from symshape.runtime.log import remedies
 from symshape.runtime.options import Options
 from tests.support import line_above, xla_counts
 

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from symshape import SyncError, dynamic, explain, track
-from symshape.runtime.source import Site
+from symshape.runtime.log.source import Site
 from tests.support import line_above
 
 LIBRARY = """\

@@ -13,7 +13,7 @@ from torch_xla.debug import metrics
 
 import symshape
 from symshape.auto import places
-from symshape.runtime.source import Site
+from symshape.runtime.log.source import Site
 from tests.workers import serve
 from tests.zoo.catalogue import LOOPS
 from tests.zoo.oracle import difference

@@ -14,8 +14,8 @@ from torch import Tensor
 from symshape._compat.core import Argument, Ctx, Result
 from symshape._compat.transforms import is_transformed
 from symshape.layouts.layout import dense, dense_order
+from symshape.runtime.numbers.symint import to_symint, to_symints
 from symshape.runtime.sizes import Size, holds, to_terms
-from symshape.runtime.symint import to_symint, to_symints
 from symshape.runtime.syncs import decide
 from symshape.symbolic.terms import Term, eq
 from symshape.tensors.padded.broadcast import agree, broadcast_sizes

@@ -14,9 +14,9 @@ from torch import Tensor
 from symshape._compat.core import Args, Argument, Ctx, Func, OpOverload, Result
 from symshape._compat.transforms import is_transformed
 from symshape._compat.trees import map_values
-from symshape.dispatch import probe
+from symshape.dispatch.meta import probe
+from symshape.dispatch.meta.results import Ordered
 from symshape.dispatch.registry import rule, unconditionally
-from symshape.dispatch.results import Ordered
 from symshape.runtime.capacity import capacities_of, reserve
 from symshape.runtime.sizes import Size, to_terms
 from symshape.symbolic.terms import Dim

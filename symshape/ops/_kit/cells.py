@@ -17,8 +17,8 @@ from torch import Tensor
 
 from symshape._compat import core
 from symshape._compat.core import Ctx, Result
-from symshape._compat.scan import Scan, Tensors
 from symshape._compat.transforms import is_transformed
+from symshape.backends.xla.scan import Scan, Tensors
 
 # A cell takes the gates' shares from the input and from the last output, and its memory. It gives
 # its output and its next memory, and a function from their gradients to those of its arguments.

@@ -10,10 +10,10 @@ import torch
 from torch import Tensor
 
 from symshape._compat import autocast, core
-from symshape._compat.backend import backend_of
 from symshape._compat.core import Args, Argument, Func, Kwargs, Result
 from symshape._compat.names import functions
 from symshape._compat.trees import leaves, map_values, tensors_in
+from symshape.backends.traits import backend_of
 from symshape.dispatch.modes import watched
 from symshape.dispatch.registry import H, function
 from symshape.runtime.checks import require

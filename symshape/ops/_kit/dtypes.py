@@ -9,9 +9,9 @@ from typing import cast
 import torch
 from torch import Tensor
 
-from symshape._compat.backend import lacks
 from symshape._compat.core import Argument, Result
 from symshape._compat.trees import map_values
+from symshape.backends.traits import lacks
 from symshape.dispatch.call import Call
 from symshape.dispatch.registry import H
 from symshape.tensors.tensor import is_dynamic

@@ -7,9 +7,9 @@ from collections.abc import Sequence
 from torch import Tensor
 
 from symshape._compat import core
-from symshape._compat.backend import unobserved
 from symshape._compat.core import Args, Argument, Func, Result
 from symshape._compat.names import aten
+from symshape._compat.transforms import unobserved
 from symshape._compat.trees import map_values, tensors_in
 from symshape.runtime.context import here, refusal, untracked
 from symshape.symbolic import terms

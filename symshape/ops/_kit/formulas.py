@@ -6,8 +6,8 @@ import functools
 from collections.abc import Callable
 
 from symshape._compat import core
-from symshape._compat.backend import backend_of
 from symshape._compat.core import Argument, Func, OpOverload
+from symshape.backends.traits import backend_of
 from symshape.dispatch.registry import H, rule, where_lacking
 from symshape.ops._kit.dtypes import is_half
 from symshape.tensors.padded.broadcast import broadcast_sizes, expanded

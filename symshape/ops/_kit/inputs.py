@@ -9,18 +9,20 @@ import torch
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
-from symshape._compat import backend, core, xla
-from symshape._compat.backend import backend_of
+from symshape._compat import core
 from symshape._compat.core import Ctx, Result
 from symshape._compat.transforms import in_func_transform, is_differentiated
+from symshape.backends import primitives
+from symshape.backends.traits import backend_of
+from symshape.backends.xla import bindings as xla
 from symshape.dispatch import mirrors
-from symshape.dispatch.probe import general_order
+from symshape.dispatch.meta.probe import general_order
 from symshape.layouts.layout import Sizes, dense, dense_order
 from symshape.ops._kit.buffers import cut_to
 from symshape.runtime.capacity import prepare_for, reserve
 from symshape.runtime.context import here, untracked
-from symshape.runtime.records import Variable
-from symshape.runtime.symint import to_symints
+from symshape.runtime.log.records import Variable
+from symshape.runtime.numbers.symint import to_symints
 from symshape.runtime.syncs import sync
 from symshape.symbolic import terms
 from symshape.tensors import known
@@ -94,5 +96,5 @@ def _source(tensor: Tensor) -> Tensor:
     is_ready = backend_of(data.device).compiles_per_shape and not xla.is_pending(data)
     if is_ready and not is_dynamic(tensor) and not here().options.strict:
         sync("padding a tensor that is on the device")
-        return backend.download(data)
+        return primitives.download(data)
     return data

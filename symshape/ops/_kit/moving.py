@@ -5,9 +5,9 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from symshape._compat import backend
-from symshape._compat.backend import lacks
 from symshape._compat.names import aten
+from symshape.backends import primitives
+from symshape.backends.traits import lacks
 from symshape.runtime.capacity import capacity_of, reserve
 from symshape.symbolic.terms import Dim
 from symshape.tensors.padded import indices as safe
@@ -16,7 +16,7 @@ from symshape.tensors.padded.value import Padded, replaced
 
 
 def places_of(size: Dim, where: torch.device) -> Tensor:
-    return backend.indices(capacity_of(size), where)
+    return primitives.indices(capacity_of(size), where)
 
 
 def moved(x: Padded, dim: int, size: Dim, sources: Tensor) -> Padded:

@@ -10,10 +10,10 @@ from torch import Tensor
 from symshape._compat.core import Argument, Result
 from symshape._compat.trees import leaves, map_values
 from symshape.runtime.context import untracked
-from symshape.runtime.numbers import SYMBOLIC
+from symshape.runtime.numbers.symint import to_symint
+from symshape.runtime.numbers.wrappers import SYMBOLIC
 from symshape.runtime.sizes import hold, is_free_to_read, learn, to_term
 from symshape.runtime.symbols import new_symbol
-from symshape.runtime.symint import to_symint
 from symshape.symbolic import terms
 from symshape.symbolic.terms import Dim, eq
 from symshape.tensors import known

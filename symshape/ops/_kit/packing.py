@@ -11,15 +11,15 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from symshape._compat import backend
+from symshape.backends import traits
 from symshape.ops._kit.buffers import at_capacity, cut_to
 from symshape.ops._kit.true_size import read_to_host
 from symshape.runtime.capacity import bucket, capacity_of
 from symshape.runtime.checks import require
 from symshape.runtime.context import here, untracked
-from symshape.runtime.records import Variable
+from symshape.runtime.log.records import Variable
+from symshape.runtime.numbers.symint import to_symint
 from symshape.runtime.sizes import Held, Size, hold, to_term
-from symshape.runtime.symint import to_symint
 from symshape.symbolic.terms import Term
 from symshape.tensors.padded.value import fit
 from symshape.tensors.tensor import is_dynamic
@@ -75,7 +75,7 @@ class Grid(NamedTuple):
         return self.steps, capacity_of(to_term(self.batch))
 
     def _mask(self) -> Tensor:
-        places = torch.arange(self.shape[1], device=backend.CPU)
+        places = torch.arange(self.shape[1], device=traits.CPU)
         return places < fit(self.batch_sizes, [self.steps])[:, None]
 
     def unpack(self, data: Tensor, fill: float = 0) -> tuple[Tensor, Tensor]:

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from symshape._compat.backend import backend_of
+from symshape.backends.traits import backend_of
 from symshape.layouts.layout import Sizes
 from symshape.layouts.views import wrap_dim
 from symshape.ops._kit.dtypes import for_summing, highest, lowest

@@ -9,9 +9,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from symshape._compat import backend
-from symshape._compat.backend import unobserved
 from symshape._compat.core import OpOverload
+from symshape._compat.transforms import unobserved
+from symshape.backends import traits
 from symshape.ops._kit import taps
 from symshape.ops._kit.dtypes import widened
 from symshape.ops._kit.taps import Axis, Taps
@@ -53,7 +53,7 @@ class _Resize(NamedTuple):
 @functools.lru_cache(maxsize=256)
 def _uploaded_taps(resize: _Resize, where: torch.device) -> Taps:
     with unobserved(), torch.inference_mode(False):
-        found = resize.taps(backend.CPU)
+        found = resize.taps(traits.CPU)
         return Taps._make(part if part is None else part.to(where) for part in found)
 
 

@@ -16,10 +16,10 @@ from symshape._compat.core import Argument, Ctx, OpOverload, Result
 from symshape._compat.transforms import is_transformed
 from symshape.dispatch import rules
 from symshape.dispatch.call import Call
+from symshape.dispatch.meta.results import Ordered
 from symshape.dispatch.modes import DispatchMode
 from symshape.dispatch.overloads import info_of
 from symshape.dispatch.registry import intercept
-from symshape.dispatch.results import Ordered
 from symshape.layouts.layout import Sizes
 from symshape.runtime.capacity import reserve
 from symshape.tensors.padded.broadcast import agree

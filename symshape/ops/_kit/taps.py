@@ -11,7 +11,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from symshape._compat import backend
+from symshape.backends import primitives
 
 
 class Taps(NamedTuple):
@@ -32,7 +32,7 @@ class Axis(NamedTuple):
     factor: float | None = None
 
     def rows(self, count: int) -> Tensor:
-        return backend.indices(count, self.old.device).unsqueeze(1)
+        return primitives.indices(count, self.old.device).unsqueeze(1)
 
     def scale(self, dtype: torch.dtype) -> Tensor:
         """Sources for each target. Not every device rounds a quotient of float32s correctly."""
@@ -57,7 +57,7 @@ def nearest(axis: Axis, exact: bool, is_generic: Tensor) -> Taps:
         generic = (generic - 0.5).to(axis.dtype) + 0.5
     else:
         vectorized = torch.where(axis.new == axis.old, rows, vectorized)
-        vectorized = torch.where(axis.new == 2 * axis.old, backend.divide(rows, 2), vectorized)
+        vectorized = torch.where(axis.new == 2 * axis.old, primitives.divide(rows, 2), vectorized)
     return Taps(axis.inside(torch.where(is_generic, generic.float().long(), vectorized)))
 
 
@@ -70,7 +70,7 @@ def kernel(distances: Tensor, radius: int, sharpness: float) -> Tensor:
 
 
 def _around(places: Tensor, radius: int) -> Tensor:
-    return places.floor().long() + backend.indices(2 * radius, places.device) + (1 - radius)
+    return places.floor().long() + primitives.indices(2 * radius, places.device) + (1 - radius)
 
 
 def interpolating(axis: Axis, radius: int, copies: Tensor) -> Taps:
@@ -111,6 +111,6 @@ def area(axis: Axis) -> Taps:
     """Each target is the mean of the sources that it overlaps."""
     rows = axis.rows(max(axis.old_capacity, axis.new_capacity))
     fewer, more = torch.minimum(axis.old, axis.new), torch.maximum(axis.old, axis.new)
-    others = backend.divide(rows * fewer, more.clamp(min=1)) + backend.indices(2, rows.device)
+    others = primitives.divide(rows * fewer, more.clamp(min=1)) + primitives.indices(2, rows.device)
     overlaps = others * more < (rows + 1) * fewer
     return _averaging(axis, axis.old > axis.new, rows, others, overlaps.to(axis.dtype))

@@ -7,7 +7,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from symshape._compat.backend import backend_of, divide
+from symshape.backends.primitives import divide
+from symshape.backends.traits import backend_of
 
 
 def running_total(counts: Tensor) -> Tensor:

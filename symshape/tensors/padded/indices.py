@@ -5,15 +5,15 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from symshape._compat import backend
-from symshape._compat.backend import backend_of
+from symshape.backends import primitives
+from symshape.backends.traits import backend_of
 from symshape.runtime.sizes import on_device
 from symshape.tensors.padded.value import Padded, fit, replaced
 
 
 def _true_positions(index: Padded, x: Padded, dim: int, wraps: bool, outside: int) -> Tensor:
     """``index`` counted from the true start and end. What is out of range becomes ``outside``."""
-    size, data = x.sizes[dim], backend.move(index.data, x.device)
+    size, data = x.sizes[dim], primitives.move(index.data, x.device)
     if isinstance(size, int) and size:
         return data
     limit = on_device(size, x.device)

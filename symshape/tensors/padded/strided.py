@@ -8,8 +8,8 @@ from collections.abc import Callable, Iterable, Sequence
 import torch
 from torch import Tensor
 
-from symshape._compat import backend
 from symshape._effects import effect
+from symshape.backends import primitives, traits
 from symshape.layouts import access, cuts
 from symshape.layouts.cuts import Cut, inverse
 from symshape.layouts.layout import Layout, branch, dense, dense_order, mapped
@@ -43,7 +43,7 @@ _COPYING_MOVES: dict[str, Callable[..., Tensor]] = {
 
 def moves_on(device: torch.device) -> dict[str, Callable[..., Tensor]]:
     """The cheapest spelling there of each op that only moves entries."""
-    return _MOVES if backend.backend_of(device).has_strides else _COPYING_MOVES
+    return _MOVES if traits.backend_of(device).has_strides else _COPYING_MOVES
 
 
 def _permuted(data: Tensor, order: Sequence[int]) -> Tensor:
@@ -90,9 +90,9 @@ def _write_cut(ordered: Tensor, window: Layout, cut: Cut, value: Tensor) -> Tens
 
 def addresses(view: Layout, shape: tuple[int, ...], where: torch.device) -> Tensor:
     """The address of each entry of a buffer of ``shape`` that holds ``view``."""
-    found = backend.indices(1, where).reshape(()) + on_device(view.offset, where)
+    found = primitives.indices(1, where).reshape(()) + on_device(view.offset, where)
     for dim, (length, stride) in enumerate(zip(shape, view.strides)):
-        steps = backend.indices(length, where) * on_device(stride, where)
+        steps = primitives.indices(length, where) * on_device(stride, where)
         found = found + along(steps, dim, len(shape))
     return found
 

@@ -11,9 +11,9 @@ import torch
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
-from symshape._compat import backend
 from symshape._compat.core import Argument
 from symshape._effects import effect
+from symshape.backends import primitives, traits
 from symshape.layouts.layout import Layout, Sizes, dense
 from symshape.runtime.capacity import capacities_of
 from symshape.runtime.context import here
@@ -49,7 +49,7 @@ def _padding_along(size: Term, length: int, trailing: int, where: torch.device) 
         if trailing:
             found = along(_padding_along(size, length, 0, where), 0, trailing + 1)
         else:
-            found = backend.indices(length, where) >= on_device(size, where)
+            found = primitives.indices(length, where) >= on_device(size, where)
         cache[key] = found
     return found
 
@@ -126,7 +126,7 @@ class Padded:
             return self.data
         if isinstance(value, Tensor):
             return torch.where(padding, value, self.data)
-        if value not in (0, 1, -1) and backend.lacks(self.device, "masked_fill"):
+        if value not in (0, 1, -1) and traits.lacks(self.device, "masked_fill"):
             return torch.where(padding, self.data.new_full((), value), self.data)
         return self.data.masked_fill(padding, value)
 

@@ -1,0 +1,1 @@
+"""torch_xla's bindings, its gaps, and kernels written with XLA's builder."""

@@ -1,0 +1,1 @@
+"""Ops that write: storing their results, refusing overlap, and undoing them."""

@@ -1,0 +1,1 @@
+"""The ops and functions of torchvision, torch_xla, ``torch.distributed`` and checkpoints."""

@@ -1,0 +1,1 @@
+"""Formulas for what a backend would run on the host."""

@@ -1,0 +1,140 @@
+"""What tracking remembers for reports: where symbols, layouts, syncs and checks came from."""
+
+from __future__ import annotations
+
+import itertools
+import weakref
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from symshape.layouts.layout import Layout
+from symshape.runtime.log.source import Site
+from symshape.symbolic.intervals import Interval
+
+_serials = itertools.count()
+
+
+@dataclass(eq=False)
+class Variable:
+    """The run-time side of a symbol. Each scope that uses it has its own name for it."""
+
+    value: torch.Tensor  # 0-d, on the device
+    op: str
+    meaning: str
+    site: Site
+    bounds: Interval
+    parents: frozenset[str] = frozenset()  # the symbols that its bounds are stated in
+    known: int | None = None  # the value, once the host has it for any reason
+    capacity: Interval | None = None  # the values that buffers are sized for, if not `bounds`
+    exact: bool = False  # buffers have its true size
+    read: bool = False  # a sync has paid for `known`
+    from_host: bool = False  # so reading it is no sync
+    is_real: bool = False  # it stands for a long expression in floating point
+    is_auto: bool = False  # `auto` made it, so the program takes it for a plain int
+    handle: weakref.ref[Any] | None = None
+    serial: int = field(default_factory=lambda: next(_serials))
+
+    def again(self, value: torch.Tensor) -> Variable:
+        """The variable that the same op makes in a replay."""
+        return Variable(
+            value,
+            self.op,
+            self.meaning,
+            self.site,
+            self.bounds,
+            capacity=self.capacity,
+            is_real=self.is_real,
+        )
+
+    def describe(self, name: str) -> str:
+        return f"{name} is {self.meaning} at {self.site} ({within(name, self.bounds)})."
+
+
+def within(name: str, bounds: Interval) -> str:
+    low, high = (None if abs(bound) == float("inf") else bound for bound in bounds)
+    if low is None:
+        return f"{name} has no known bounds" if high is None else f"{name} <= {high}"
+    return f"{low} <= {name}" + ("" if high is None else f" <= {high}")
+
+
+@dataclass(frozen=True)
+class Event:
+    """The first op of a step to produce some symbolic layout."""
+
+    op: str
+    site: Site
+    inputs: tuple[Layout, ...]
+    dtype: torch.dtype
+    buffer: tuple[int, ...] | None  # the padded shape, or None for a view
+    known: dict[str, int | None]  # the symbols' values then, since a loop reuses their names
+
+
+@dataclass(eq=False)
+class Step:
+    """The symbols and symbolic layouts of one block, or of one optimizer step within it."""
+
+    variables: dict[str, Variable] = field(default_factory=dict)
+    events: dict[Layout, Event] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class SymbolRecord:
+    """The symbols that one op on one line made. ``name`` and ``bounds`` are the latest one's."""
+
+    name: str
+    bounds: Interval
+    op: str
+    meaning: str
+    site: Site
+    count: int
+
+    def __str__(self) -> str:
+        where = f"{self.op} at {self.site}{_times(self.count)}"
+        return f"{self.name}: {self.meaning}, {within(self.name, self.bounds)}, from {where}"
+
+
+@dataclass(frozen=True)
+class SyncRecord:
+    """The reads of the device that one line made for one cause."""
+
+    site: Site
+    cause: str
+    needs: str
+    remedy: str
+    count: int = 1
+
+    def __str__(self) -> str:
+        return f"{self.site}: {self.cause} needs {self.needs}{_times(self.count)}. {self.remedy}"
+
+
+@dataclass(frozen=True)
+class RecompileRecord:
+    """The times that one line made the graph differ between steps, for one reason."""
+
+    site: Site
+    cause: str
+    remedy: str
+    count: int = 1
+    steps: tuple[int, ...] = ()  # the last few that compiled with it, from 1, if steps are watched
+
+    def __str__(self) -> str:
+        return f"{self.site}: {self.cause}{_times(self.count)}. {self.remedy}"
+
+
+@dataclass(frozen=True)
+class CheckRecord:
+    """A condition that was left to the device. It is ``pending`` until the flag is read."""
+
+    site: Site
+    message: str
+    count: int = 1
+    pending: bool = True
+
+    def __str__(self) -> str:
+        return f"{self.site}: {self.message}{_times(self.count)}"
+
+
+def _times(count: int) -> str:
+    return f" ({count} times)" if count > 1 else ""

@@ -1,0 +1,171 @@
+"""What a block hands to the user."""
+
+from __future__ import annotations
+
+import collections
+import dataclasses
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+from symshape.runtime.log import remedies
+from symshape.runtime.log.records import (
+    CheckRecord,
+    RecompileRecord,
+    Step,
+    SymbolRecord,
+    SyncRecord,
+    Variable,
+)
+from symshape.runtime.log.source import Site
+
+if TYPE_CHECKING:
+    import networkx as nx
+
+
+_MOST_STEPS = 1000
+_MOST_STEPS_OF_A_RECORD = 4
+
+
+@dataclasses.dataclass(frozen=True)
+class Totals:
+    """Of all the steps that were watched. Where no device compiles, they are a prediction."""
+
+    steps: int
+    compiles: int
+    is_predicted: bool
+
+
+class Trace:
+    """The symbols, syncs, recompiles and checks of a ``track`` block, grouped by source line."""
+
+    def __init__(self) -> None:
+        self._step = Step()
+        self._ended = False
+        self._symbols: dict[tuple[Site, str], tuple[str, Variable, int]] = {}
+        self._syncs: dict[tuple[Site, str], SyncRecord] = {}
+        self._recompiles: dict[tuple[Site, str], RecompileRecord] = {}
+        self._compiles: collections.deque[int] = collections.deque(maxlen=_MOST_STEPS)
+        self._steps = self._all_compiles = 0  # those that the deque has let go of too
+        self._is_predicted = True
+        self._in_this_step: set[tuple[Site, str]] = set()  # keys of recompiles
+        self._on_host: set[tuple[Site, str]] = set()  # syncs that read only the host's tensors
+        self._checks: dict[Site, CheckRecord] = {}
+
+    @property
+    def symbols(self) -> Sequence[SymbolRecord]:
+        return [
+            SymbolRecord(name, made.bounds, made.op, made.meaning, made.site, count)
+            for name, made, count in self._symbols.values()
+        ]
+
+    @property
+    def syncs(self) -> Sequence[SyncRecord]:
+        return list(self._syncs.values())
+
+    @property
+    def recompiles(self) -> Sequence[RecompileRecord]:
+        return list(self._recompiles.values())
+
+    @property
+    def checks(self) -> Sequence[CheckRecord]:
+        return list(self._checks.values())
+
+    @property
+    def graph(self) -> nx.DiGraph:
+        """The latest step's graph, built now."""
+        from symshape.runtime.log import graph  # networkx is slow to import
+
+        return graph.build(self._step)
+
+    def __repr__(self) -> str:
+        symbols, syncs = (sum(r.count for r in rs) for rs in (self.symbols, self.syncs))
+        return f"Trace(symbols={symbols}, syncs={syncs})"
+
+
+class Recorder:
+    """Writes to the traces of all the blocks that are open, and to nothing else."""
+
+    def __init__(self) -> None:
+        self.traces: list[Trace] = []
+
+    def close(self) -> None:
+        """Stop writing to the innermost block's trace."""
+        self.traces.pop()._ended = True
+
+    def step(self, step: Step) -> None:
+        for trace in self.traces:
+            trace._step = step
+
+    def symbol(self, name: str, variable: Variable) -> None:
+        key = variable.site, variable.op
+        for trace in self.traces:
+            count = trace._symbols[key][2] if key in trace._symbols else 0
+            trace._symbols[key] = name, variable, count + 1
+
+    def sync(self, record: SyncRecord, on_host: bool) -> None:
+        key = record.site, record.cause
+        for trace in self.traces:
+            count = trace._syncs[key].count if key in trace._syncs else 0
+            trace._syncs[key] = dataclasses.replace(record, count=count + 1)
+            if on_host:
+                trace._on_host.add(key)
+
+    def forget_the_hosts(self) -> None:
+        """What was recorded while the CPU stood in for the device."""
+        for trace in self.traces:
+            trace._recompiles.clear()
+            while trace._on_host:
+                del trace._syncs[trace._on_host.pop()]
+
+    def recompile(self, record: RecompileRecord) -> None:
+        """One record for each line and remedy, with the latest cause."""
+        site, remedy = key = record.site, remedies.against_recompile(record.remedy, record.site)
+        for trace in self.traces:
+            old = trace._recompiles.get(key)
+            count, steps = (old.count, old.steps) if old else (0, ())
+            trace._recompiles[key] = RecompileRecord(site, record.cause, remedy, count + 1, steps)
+            trace._in_this_step.add(key)
+
+    def step_compiled(self, graphs: int, is_predicted: bool) -> None:
+        for trace in self.traces:
+            trace._compiles.append(graphs)
+            trace._steps += 1
+            trace._all_compiles += graphs
+            trace._is_predicted &= is_predicted
+            for key in trace._in_this_step if graphs else ():
+                record = trace._recompiles[key]
+                steps = (*record.steps, trace._steps)[-_MOST_STEPS_OF_A_RECORD:]
+                trace._recompiles[key] = dataclasses.replace(record, steps=steps)
+            trace._in_this_step.clear()
+
+    def check(self, site: Site, message: str) -> None:
+        for trace in self.traces:
+            count = trace._checks[site].count if site in trace._checks else 0
+            trace._checks[site] = CheckRecord(site, message, count + 1)
+
+    def checks_were_read(self) -> None:
+        for trace in self.traces:
+            for site, check in trace._checks.items():
+                trace._checks[site] = dataclasses.replace(check, pending=False)
+
+
+def latest_step(trace: Trace) -> Step:
+    return trace._step
+
+
+def latest_variables(trace: Trace) -> list[tuple[str, Variable, int]]:
+    """For each of ``trace.symbols``: its name, its variable and its count."""
+    return list(trace._symbols.values())
+
+
+def compiles_by_step(trace: Trace) -> list[int]:
+    """How many graphs each of the latest steps compiled, if its steps were watched."""
+    return list(trace._compiles)
+
+
+def totals(trace: Trace) -> Totals:
+    return Totals(trace._steps, trace._all_compiles, trace._is_predicted)
+
+
+def has_ended(trace: Trace) -> bool:
+    return trace._ended

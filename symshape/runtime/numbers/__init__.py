@@ -1,0 +1,1 @@
+"""Terms as torch's ``SymInt``, ``SymFloat`` and ``SymBool``."""
