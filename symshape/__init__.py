@@ -28,8 +28,8 @@ if TYPE_CHECKING:
         to_native,
         track,
     )
-    from symshape.replay.captured import capture
     from symshape.report import explain
+    from symshape.steps.captured import capture
 
 __all__ = [
     "CheckError",
@@ -55,7 +55,7 @@ __all__ = [
 ]
 
 # Where each name lives, if not in `api`.
-_MODULES: dict[str, str] = {"capture": "replay.captured", "explain": "report"}
+_MODULES: dict[str, str] = {"capture": "steps.captured", "explain": "report"}
 
 
 def __getattr__(name: str) -> Any:

@@ -13,7 +13,6 @@ from torch import Tensor
 import symshape.ops  # noqa: F401  (which fills the tables)
 from symshape._compat import core
 from symshape._compat.core import Argument, Func, Result
-from symshape.auto.mode import auto_block
 from symshape.dispatch import registry
 from symshape.dispatch.interop import native
 from symshape.dispatch.reentry import resumed
@@ -31,9 +30,11 @@ from symshape.runtime.numbers.wrappers import SYMBOLIC
 from symshape.runtime.options import MAX_BUFFER_BYTES, Options
 from symshape.runtime.sizes import bounds_of, on_device, to_term
 from symshape.runtime.symbols import new_symbol
+from symshape.steps.blocks import step_block
 from symshape.symbolic.intervals import Interval
 from symshape.symbolic.terms import Dim, maximum, to_sympy
 from symshape.tensors.padded.value import Padded
+from symshape.tensors.placeholder import realize
 from symshape.tensors.tensor import Reentrant, layout_of
 
 __all__ = ["Layout", "Padded", "Trace", "dynamic"]
@@ -61,7 +62,7 @@ def track(
         auto: Make a symbol of each size and integer that changes from step to step. Blocks inside
             this one do so too.
     """
-    return auto_block(Options(padding, scalars, strict, max_buffer_bytes, checks, auto))
+    return step_block(Options(padding, scalars, strict, max_buffer_bytes, checks, auto))
 
 
 def layout(tensor: Tensor) -> Layout:
@@ -103,9 +104,13 @@ def assume(condition: bool | torch.SymBool) -> None:
 def materialize(tree: Any) -> Any:
     """``tree`` with plain tensors and numbers of the true size, on the same devices."""
 
+    if (context := active()) and context.engine:
+        context.engine.settle([x for x in core.tree_leaves(tree) if isinstance(x, Tensor)])
+
     def plain(value: Argument) -> Argument:
         if is_ours(value):
             return value.node.read("materialize")
+        realize([value])
         if isinstance(value, Reentrant):
             with resumed(value), core.no_subclass_functions():
                 return plain_copy(value, "materialize")

@@ -102,10 +102,10 @@ def main(argv: Sequence[str] | None = None) -> Any:
 def _block(options: dict[str, Any]) -> AbstractContextManager[Trace]:
     """Even without ``--auto``, it names the lines at which steps differ."""
     import symshape.api  # noqa: F401  (which fills the tables of rules)
-    from symshape.auto.mode import auto_block
     from symshape.runtime.options import Options
+    from symshape.steps.blocks import step_block
 
-    return auto_block(Options(**options), watch=True)
+    return step_block(Options(**options), watch=True)
 
 
 def _run(argv: list[str]) -> Any:

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import contextlib
-import dataclasses
 import importlib
+import inspect
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -192,7 +192,8 @@ def _as_term(expr: sympy.Expr) -> Any:
 def _open_options() -> dict[str, Any]:
     """The options of the block that is open, which a block inside it would not inherit."""
     context = active()
-    return dataclasses.asdict(context.options) if context and context.in_block else {}
+    names = inspect.signature(track).parameters if context and context.in_block else ()
+    return {name: getattr(context and context.options, name) for name in names}
 
 
 @contextlib.contextmanager

@@ -12,6 +12,7 @@ from symshape import testing
 from symshape.dispatch import modes, plans
 from symshape.dispatch.planner import Planner
 from symshape.runtime.log.source import Site
+from symshape.steps.tape import Patience
 
 
 def assert_matches_eager(fn, *inputs, **options):
@@ -52,6 +53,11 @@ def line_above():
     """The ``file:line`` before the caller's, as reports spell it."""
     frame = sys._getframe(1)
     return str(Site(frame.f_code.co_filename, frame.f_lineno - 1))
+
+
+def unfollowed():
+    """Each call is made at once, as those of a program that never repeats are."""
+    return mock.patch.object(Patience, "allows", lambda patience: False)
 
 
 @contextlib.contextmanager

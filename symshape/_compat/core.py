@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import types
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
@@ -56,7 +57,7 @@ as_when_called = private("torch._C", "_RestorePythonTLSSnapshot")  # autograd in
 push_dispatch_mode = private("torch._C", "_push_on_torch_dispatch_stack")
 pop_dispatch_mode = functools.partial(private("torch._C", "_pop_torch_dispatch_stack"), None)
 dispatch_modes = private("torch.utils._python_dispatch", "_get_current_dispatch_mode_stack")
-_dispatch_mode_count = private("torch._C", "_len_torch_dispatch_stack")
+dispatch_mode_count = private("torch._C", "_len_torch_dispatch_stack")
 _dispatch_mode_at = private("torch._C", "_get_dispatch_stack_at")
 push_function_mode = private("torch._C", "_push_on_torch_function_stack")
 pop_function_mode = private("torch._C", "_pop_torch_function_stack")
@@ -71,11 +72,8 @@ exclude_functionalize_from_now_on = functools.partial(
     private("torch._C", "_dispatch_tls_set_dispatch_key_excluded"), DispatchKey.Functionalize, True
 )
 
-_TREES = private("torch.utils._pytree", "SUPPORTED_NODES")
 tree_map = private("torch.utils._pytree", "tree_map")
 tree_leaves = private("torch.utils._pytree", "tree_leaves")
-tree_flatten = private("torch.utils._pytree", "tree_flatten")
-tree_unflatten = private("torch.utils._pytree", "tree_unflatten")
 
 set_conj = private("torch._C", "_set_conj")
 set_neg = private("torch._C", "_set_neg")
@@ -87,11 +85,19 @@ saved_tensor_hooks = functools.partial(
 )
 current_autograd_node = private("torch._C", "_current_autograd_node")
 _from_functional = private("torch", "_from_functional_tensor")
+_replace_functional = private("torch", "_functionalize_replace")
+_commit_functional = private("torch", "_functionalize_commit_update")
+_propagate_xla_data = private("torch", "_propagate_xla_data")
 _sync_functional = private("torch", "_sync")
 # A tensor with no data, whose TensorImpl asks Python for its sizes and strides.
 make_wrapper = functools.partial(
     private("torch", "Tensor._make_wrapper_subclass"), dispatch_sizes_strides_policy="sizes"
 )
+has_storage = private("torch._C", "_has_storage")
+make_blank = private("torch", "Tensor._make_wrapper_subclass")
+set_grad_enabled = private("torch._C", "_set_grad_enabled")
+OPS = OpOverload, private("torch._ops", "OpOverloadPacket")
+
 _forward_grad_enabled = private("torch._C", "_is_fwd_grad_enabled")
 _has_kernel = private("torch._C", "_dispatch_has_kernel_for_dispatch_key")
 _has_any_kernel = private("torch._C", "_dispatch_has_computed_kernel_for_dispatch_key")
@@ -112,7 +118,7 @@ def only_function_modes() -> Iterator[None]:
 
 
 def innermost_dispatch_mode() -> object:
-    count = _dispatch_mode_count()
+    count = dispatch_mode_count()
     return _dispatch_mode_at(count - 1) if count else None
 
 
@@ -129,6 +135,15 @@ class without_dispatch_mode:
 def from_functional(tensor: torch.Tensor) -> torch.Tensor:
     _sync_functional(tensor)
     return _from_functional(tensor)
+
+
+def replace_functional(tensor: torch.Tensor, value: torch.Tensor) -> None:
+    """What an op that writes ends with. The value may be given the old one's memory."""
+    new = from_functional(value)
+    _propagate_xla_data(from_functional(tensor), new)
+    _replace_functional(tensor, new)
+    _commit_functional(tensor)
+    _sync_functional(tensor)
 
 
 def version(tensor: torch.Tensor) -> int:
@@ -270,34 +285,33 @@ def has_no_data(storage: torch.UntypedStorage) -> bool:
     return False
 
 
-def hooks(tensor: torch.Tensor) -> tuple[Func, ...] | bool:
-    """Those that a backward would run on the tensor, or True if there are none."""
-    before, after = tensor._backward_hooks, tensor._post_accumulate_grad_hooks
-    return (*(before or {}).values(), *(after or {}).values()) if before or after else True
+def revive(tensor: torch.Tensor) -> None:
+    """Before the use of a tensor from a weak reference, which only C++ may have been holding."""
+    tensor._fix_weakref()  # type: ignore[attr-defined]
 
 
-def copy_hooks(source: torch.Tensor, target: torch.Tensor) -> None:
-    for hook in (source._backward_hooks or {}).values():
-        target.register_hook(hook)
-    for hook in (source._post_accumulate_grad_hooks or {}).values():
-        target.register_post_accumulate_grad_hook(hook)
+def grad_of(tensor: torch.Tensor) -> torch.Tensor | None:
+    """With no warning for one that is no leaf."""
+    if tensor.is_leaf:
+        return tensor.grad
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        return tensor.grad
 
 
-@contextlib.contextmanager
-def hooks_off(tensor: torch.Tensor) -> Iterator[None]:
-    with no_functions():
-        table = tensor._backward_hooks or {}
-    kept = dict(table)
-    table.clear()
-    try:
-        yield
-    finally:
-        table.update(kept)
+def drop_hooks(tensor: torch.Tensor) -> None:
+    """Their table stays with the Python object, whatever becomes of the tensor."""
+    if tensor._backward_hooks is not None:
+        tensor._backward_hooks = None  # type: ignore[assignment]
 
 
-def is_tree(kind: type) -> bool:
-    """Whether torch has been told how to take its objects apart."""
-    return kind in _TREES
+def has_node_hooks(node: Any) -> bool:
+    """A hook's handle is the only way to the table that the others are in."""
+    handles = node.register_hook(print), node.register_prehook(print)
+    counts = [len(handle.hooks_dict_ref()) for handle in handles]
+    for handle in handles:
+        handle.remove()
+    return max(counts) > 1
 
 
 def is_function_mode_on(mode: object) -> bool:

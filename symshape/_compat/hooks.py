@@ -8,10 +8,12 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import inspect
 import sys
 import threading
+import types
 from collections.abc import Callable, Iterator
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from symshape._compat.core import Argument, Func, Result
 
@@ -19,7 +21,7 @@ H = TypeVar("H", bound=Func)
 
 
 class _Hook(NamedTuple):
-    name: str
+    name: str | Callable[[object], bool]
     handler: Func
     on_any_thread: bool
 
@@ -30,18 +32,20 @@ class _Depth(threading.local):
 
 _hooks: dict[str, list[_Hook]] = {}  # by module
 # By module: an owner, the name in it, the original and the stand-in.
-_replaced: dict[str, list[tuple[object, str, Func, Func]]] = {}
-_threads: set[int] = set()
+_replaced: dict[str, list[tuple[object, str, object, object]]] = {}
+_users: set[object] = set()
 _depth = _Depth()
 _lock = threading.RLock()
 
 
-def hook(module: str, *names: str, on_any_thread: bool = False) -> Callable[[H], H]:
+def hook(
+    module: str, *names: str | Callable[[object], bool], on_any_thread: bool = False
+) -> Callable[[H], H]:
     """``f(original, *args, **kwargs)`` in place of a module's functions, where it has them.
 
-    Only callers that look the name up in the module get it. A method is named with its class.
-    ``on_any_thread`` is for work that a library does on a thread of its own, while the user's has
-    a block open.
+    Only callers that look the name up in the module get it. A method is named with its class, and
+    a test names all the functions that pass it. ``on_any_thread`` is also for work that a library
+    does on a thread of its own, and for what is done after a block, while that is retained.
     """
 
     def register(handler: H) -> H:
@@ -52,14 +56,38 @@ def hook(module: str, *names: str, on_any_thread: bool = False) -> Callable[[H],
 
 
 @functools.lru_cache(maxsize=1024)
-def _stand_in(original: Func, hook: _Hook) -> Func:
+def _stand_in(original: Any, hook: _Hook) -> Any:
     def call(*args: Argument, **kwargs: Argument) -> Result:
-        if _depth.value or (hook.on_any_thread and _threads):
-            return hook.handler(original, *args, **kwargs)
-        return original(*args, **kwargs)
+        target = original
+        if is_bound:
+            target, args = original.__get__(None, args[0]), args[1:]
+        if _depth.value or (hook.on_any_thread and _users):
+            return hook.handler(target, *args, **kwargs)
+        return target(*args, **kwargs)
 
-    call.__wrapped__ = original  # type: ignore[attr-defined]
-    return call
+    is_bound = isinstance(original, classmethod | types.ClassMethodDescriptorType)
+    call.__wrapped__, call.__name__ = original, original.__name__  # type: ignore[attr-defined]
+    return classmethod(call) if is_bound else call
+
+
+@functools.lru_cache(maxsize=256)
+def _targets(module: types.ModuleType, hook: _Hook) -> list[tuple[object, str]]:
+    if callable(hook.name):
+        return [(module, n) for n, f in vars(module).items() if hook.name(inspect.unwrap(f))]
+    kind, _, name = hook.name.rpartition(".")
+    owner = getattr(module, kind, None) if kind else module
+    return [(owner, name)] if getattr(owner, name, None) else []
+
+
+def _replace(owner: Any, name: str, hook: _Hook) -> tuple[object, str, object, object]:
+    held, original = vars(owner).get(name), getattr(owner, name)
+    if isinstance(owner, type) and getattr(original, "__self__", None) is owner:
+        original = inspect.getattr_static(owner, name)
+    else:  # a method that is written in C++ comes wrapped
+        original = getattr(original, "__func__", original)
+    stand_in = _stand_in(original, hook)
+    setattr(owner, name, stand_in)
+    return owner, name, held, vars(owner)[name]
 
 
 def _has_news() -> bool:
@@ -68,42 +96,46 @@ def _has_news() -> bool:
 
 def catch_up() -> None:
     """Put in place the stand-ins for modules that have been imported since the last call."""
-    if len(_replaced) == len(_hooks) or not _threads or not _has_news():
+    if len(_replaced) == len(_hooks) or not _users or not _has_news():
         return
     with _lock:
-        for path in _hooks.keys() - _replaced.keys() if _threads else ():
+        for path in _hooks.keys() - _replaced.keys() if _users else ():
             if (module := sys.modules.get(path)) is None:
                 continue
             _replaced[path] = []
             for hook in _hooks[path]:
-                kind, _, name = hook.name.rpartition(".")
-                owner = getattr(module, kind, None) if kind else module
-                if original := getattr(owner, name, None):
-                    stand_in = _stand_in(original, hook)
-                    _replaced[path].append((owner, name, original, stand_in))
-                    setattr(owner, name, stand_in)
+                _replaced[path] += [_replace(*target, hook) for target in _targets(module, hook)]
 
 
 def _restore() -> None:
     while _replaced:
         for owner, name, original, stand_in in reversed(_replaced.popitem()[1]):
             if vars(owner).get(name) is stand_in:  # or else someone has put their own over it
-                setattr(owner, name, original)
+                delattr(owner, name) if original is None else setattr(owner, name, original)
+
+
+def retain() -> Callable[[], None]:
+    """Keep the stand-ins in place until the result is called."""
+
+    def release() -> None:
+        with _lock:
+            _users.discard(release)
+            if not _users:
+                _restore()
+
+    with _lock:
+        _users.add(release)
+        catch_up()
+    return release
 
 
 @contextlib.contextmanager
 def in_force() -> Iterator[None]:
     """Send this thread's calls to the handlers."""
-    with _lock:
-        _threads.add(threading.get_ident())
-        catch_up()
+    release = retain()
     _depth.value += 1
     try:
         yield
     finally:
         _depth.value -= 1
-        with _lock:
-            if not _depth.value:
-                _threads.discard(threading.get_ident())
-            if not _threads:
-                _restore()
+        release()

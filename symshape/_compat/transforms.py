@@ -8,10 +8,12 @@ import threading
 from collections.abc import Iterator
 from typing import TypeVar
 
+import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
 from symshape._compat import core
+from symshape._compat.autograd import no_saved_tensor_hooks
 from symshape._compat.core import Func
 from symshape._compat.names import private
 
@@ -93,6 +95,42 @@ def unobserved() -> Iterator[None]:
             core.push_dispatch_mode(mode)
         for mode in reversed(functions):
             core.push_function_mode(mode)
+
+
+_without_transforms = private("torch._functorch.pyfunctorch", "temporarily_clear_interpreter_stack")
+_forcing_keys = private("torch._C", "_ForceDispatchKeyGuard")
+
+
+def _default_keys() -> tuple[object, object]:
+    """Those that a thread includes and excludes from its start."""
+    found: list[object] = []
+
+    def look() -> None:
+        kinds = "include", "exclude"
+        found.extend(private("torch._C", f"_dispatch_tls_local_{kind}_set")() for kind in kinds)
+
+    thread = threading.Thread(target=look)
+    thread.start()
+    thread.join()
+    return found[0], found[1]
+
+
+@contextlib.contextmanager
+def pristine() -> Iterator[None]:
+    """Run ops as on a new thread, whatever call or op this one is in the midst of."""
+    with (
+        _without_transforms() if _transforms() else _NOTHING,
+        unobserved(),
+        _forcing_keys(*_DEFAULT_KEYS),
+        torch.inference_mode(False) if torch.is_inference_mode_enabled() else _NOTHING,
+        no_saved_tensor_hooks() if core.saved_tensor_hooks() else _NOTHING,
+        outside_forward_ad() if in_forward_ad() else _NOTHING,
+        core.all_functions(),
+    ):
+        yield
+
+
+_DEFAULT_KEYS, _NOTHING = _default_keys(), contextlib.nullcontext()
 
 
 def never_compiled(hook: F) -> F:

@@ -6,12 +6,15 @@ import functools
 
 import torch
 from torch import Tensor
+from torch.utils.weak import WeakIdKeyDictionary
 
 from symshape._compat.transforms import unobserved
 from symshape._effects import effect
 from symshape.backends.traits import CPU, backend_of, lacks
 from symshape.backends.xla import bindings as xla
 from symshape.backends.xla import computations, launching
+
+constants = WeakIdKeyDictionary()
 
 
 def upload(value: int, device: torch.device) -> Tensor:
@@ -35,10 +38,16 @@ def download(tensor: Tensor) -> Tensor:
     return tensor.to(CPU)
 
 
+def constant(tensor: Tensor) -> Tensor:
+    """Declare that a cached tensor never changes, so that a recording may keep it."""
+    constants[tensor] = None
+    return tensor
+
+
 @functools.lru_cache(maxsize=64)
 def _uploaded_indices(length: int, device: torch.device) -> Tensor:
     with unobserved(), torch.inference_mode(False):
-        return torch.arange(length, device=CPU).to(device)
+        return constant(torch.arange(length, device=CPU).to(device))
 
 
 @effect

@@ -23,7 +23,8 @@ def block(options: Options) -> Iterator[Trace]:
     outer = active()
     if outer is not None and outer.in_block:
         strict, auto = options.strict or outer.options.strict, options.auto or outer.options.auto
-        options = dataclasses.replace(options, strict=strict, auto=auto)
+        capture = options.capture or outer.options.capture
+        options = dataclasses.replace(options, strict=strict, auto=auto, capture=capture)
         with using(), _recording(outer, options) as trace:
             yield trace
     else:

@@ -6,20 +6,18 @@ copy only as an operand: reading it may be all that ends each step of a loop.
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Iterator
-from typing import NamedTuple
+import dataclasses
 
 import torch
 from torch import Tensor
 
-from symshape._compat.core import Argument, OpOverload, Result
+from symshape._compat.core import Args, Argument, Kwargs, OpOverload, Result
 from symshape._compat.transforms import unobserved
 from symshape._compat.trees import leaves, map_values, tensors_in
 from symshape._effects import effect
 from symshape.backends import traits
 from symshape.dispatch.call import Call
-from symshape.runtime.context import here
+from symshape.runtime.context import here, local
 from symshape.runtime.sizes import to_term
 from symshape.symbolic import terms
 from symshape.symbolic.terms import Term
@@ -30,7 +28,8 @@ _MOST_ENTRIES = 1 << 16
 _UNREPEATABLE = ("empty", "as_strided", "_unsafe", "detach_")
 
 
-class _Mirror(NamedTuple):
+@dataclasses.dataclass(eq=False)
+class Mirror:
     data: Tensor
     from_host: bool
 
@@ -42,15 +41,23 @@ def _suits(tensor: Tensor) -> bool:
 
 def note_upload(tensor: Tensor, source: Tensor) -> None:
     """``tensor`` has just been given the values of the host's plain tensor ``source``."""
-    if _suits(tensor) and source.numel() <= _MOST_ENTRIES and not here().is_recorded:
+    if _suits(tensor) and source.numel() <= _MOST_ENTRIES and not local.recording:
         with unobserved():
-            known.remember(tensor, _Mirror, _Mirror(source.to(tensor.dtype, copy=True), True))
-        here().scope.has_mirrors = True
+            keep(tensor, Mirror(source.to(tensor.dtype, copy=True), True))
+
+
+def keep(tensor: Tensor, mirror: Mirror) -> None:
+    known.remember(tensor, Mirror, mirror)
+    here().scope.assign(None, "has_mirrors", True)
+
+
+def of(tensor: Tensor) -> Mirror | None:
+    return known.recall(tensor, Mirror) if here().scope.has_mirrors and _suits(tensor) else None
 
 
 def on_host(tensor: Tensor) -> Tensor | None:
     """A copy of its values, if the host can have them without asking the device."""
-    found = known.recall(tensor, _Mirror) if here().scope.has_mirrors and _suits(tensor) else None
+    found = of(tensor)
     return found.data.clone() if found and found.from_host else None
 
 
@@ -73,27 +80,39 @@ def follow(call: Call, result: Result) -> None:
 def _repeat_on_host(
     op: OpOverload, results: list[Tensor], /, *args: Argument, **kwargs: Argument
 ) -> None:
-    mirrors = [known.recall(tensor, _Mirror) for tensor in tensors_in((args, kwargs))]
+    mirrors = [known.recall(tensor, Mirror) for tensor in tensors_in((args, kwargs))]
     variables = map(here().scope.variables.get, terms.symbols_of(leaves((args, kwargs), Term)))
     if None in mirrors or not all(variable and variable.from_host for variable in variables):
         return
-    args, kwargs = map_values(functools.partial(_for_the_host, iter(mirrors)), (args, kwargs))
+    supply = iter(mirrors)
+    args, kwargs = map_values(
+        lambda v: next(supply) if isinstance(v, Tensor) else v, (args, kwargs)
+    )
+    copies = run(op, args, kwargs)
+    for tensor, mirror in zip(results, copies):
+        known.remember(tensor, Mirror, mirror)
+    if recording := local.recording:
+        recording.mirrored(op, args, kwargs, copies)
+
+
+def run(op: OpOverload, args: Args, kwargs: Kwargs) -> list[Mirror]:
+    """The results of an op on mirrors, or none if the host refuses it."""
+    from_host = any(mirror.from_host for mirror in leaves((args, kwargs), Mirror))
+    args, kwargs = map_values(_for_the_host, (args, kwargs))
     try:
         with unobserved():
-            copies = tensors_in(op(*args, **kwargs))
+            return [Mirror(data, from_host) for data in tensors_in(op(*args, **kwargs))]
     except (RuntimeError, IndexError):  # such as an index out of range, which the device clamps
-        return
-    for tensor, data in zip(results, copies):
-        known.remember(tensor, _Mirror, _Mirror(data, any(m.from_host for m in mirrors)))
+        return []
 
 
 def _is_small(tensor: Tensor) -> bool:
     return _suits(tensor) and here().scope.bounds(layout_of(tensor).numel)[1] <= _MOST_ENTRIES
 
 
-def _for_the_host(mirrors: Iterator[_Mirror], value: Argument) -> Argument:
-    if isinstance(value, Tensor):
-        return next(mirrors).data
+def _for_the_host(value: Argument) -> Argument:
+    if isinstance(value, Mirror):
+        return value.data
     if isinstance(value, torch.device):
         return traits.CPU
-    return here().scope.on_host(value) if type(value) is Term else value
+    return here().scope.value_of(value) if type(value) is Term else value

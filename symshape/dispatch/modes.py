@@ -13,6 +13,7 @@ from symshape._compat import core, fx
 from symshape._compat.core import Args, Argument, Func, Kwargs, OpOverload, Result, Types
 from symshape._compat.names import Unavailable, aten
 from symshape._compat.transforms import is_transformed, is_wrapper, never_compiled
+from symshape._compat.trees import tensors_in
 from symshape.backends.xla import bindings as xla
 from symshape.dispatch import plans, spellings
 from symshape.dispatch.interop import graphs, native, transformed
@@ -26,6 +27,7 @@ from symshape.runtime.numbers.symint import is_ours
 from symshape.runtime.numbers.wrappers import SymNumber
 from symshape.runtime.scope import Scope
 from symshape.tensors.pairs import pending, settle
+from symshape.tensors.placeholder import Placeholder, realize, realize_beneath_autograd
 from symshape.tensors.tensor import GradTracked, Reentrant, Tracked, become
 
 _QUERIES = {id(op): query for op, query in QUERIES.items()}  # an op's own hash runs in Python
@@ -62,9 +64,14 @@ class DispatchMode(core.TorchDispatchMode):
         if types and _any_foreign(types, "__torch_dispatch__"):
             return NotImplemented  # another subclass goes first, and its inner ops come back here
         context, outer = self.context, local.context
+        if Placeholder in types:
+            realize_beneath_autograd(op, tensors_in((args, kwargs)))
+        if context.engine and context.engine.is_deferring:
+            with context.engine.unseen(tensors_in((args, kwargs))):
+                return self.__torch_dispatch__(op, (), args, kwargs)
         local.context = context
         try:
-            with core.no_functions(), core.excluding_functionalize(context.is_recorded):
+            with core.no_functions(), core.excluding_functionalize(bool(local.recording)):
                 if fx.is_tracing() and not query:
                     run = functools.partial(plans.run, dispatch, context)
                     return graphs.record(run, op, args, kwargs or {})
@@ -88,6 +95,9 @@ class FunctionMode(TorchFunctionMode):
         kwargs = kwargs or {}
         outer, local.context = local.context, self.context
         try:
+            if Placeholder in types:
+                realize(tensors_in((args, kwargs)))
+                types = tuple(set(map(type, tensors_in((args, kwargs)))) - {Tensor})
             if xla.HAS_NATIVE_DYNAMIC_SHAPES:
                 args, kwargs, types = native.adopt_arguments(args, kwargs, types)
             if types and _any_foreign(types, "__torch_function__"):

@@ -34,10 +34,10 @@ _seen = _Seen()
 
 
 def _reporting(run: Callable[[Call], Result], call: Call) -> Result:
-    """``run(call)``, which is a sync if it used the host. A replay runs such ops one by one."""
+    """``run(call)``, which is a sync if it used the host."""
     context = here()
     hooks.catch_up()  # torch_xla may have been imported in the block
-    if not context.in_block or context.is_recorded or not xla.is_imported():
+    if not context.in_block or not xla.is_imported():
         return run(call)
     if call.info.written and call.info.name != "aten::copy_" and _writes_to_the_host(call):
         sync(".cpu()")
@@ -50,7 +50,7 @@ def _reporting(run: Callable[[Call], Result], call: Call) -> Result:
         no_plan()
         seen.note(after)
         if _is_ours(call, only_scalars=after - before == seen.scalars - scalars):
-            sync(f"{call.info.name}{remedies.ON_THE_HOST}")
+            sync(f"{call.info.name}{remedies.ON_THE_HOST}", is_routine=True)
     return result
 
 

@@ -16,7 +16,7 @@ from symshape.backends.traits import backend_of
 from symshape.backends.xla import bindings as xla
 from symshape.dispatch.overloads import OpInfo, info_of
 from symshape.dispatch.planner import Plan, Planner
-from symshape.runtime.context import Context
+from symshape.runtime.context import Context, local
 from symshape.runtime.numbers.wrappers import SYMBOLIC
 from symshape.runtime.scope import Scope
 from symshape.tensors.tensor import Tracked, memory_key
@@ -49,7 +49,7 @@ def run(dispatch: Dispatch, context: Context, op: OpOverload, args: Args, kwargs
     info = info_of(op)
     if running.log is not None:
         no_plan()
-    elif info.may_be_planned and not (context.is_recorded or is_transformed() or _ARE_OFF):
+    elif info.may_be_planned and not (local.recording or is_transformed() or _ARE_OFF):
         try:
             key, inputs = _key(context, info, args, kwargs)
         except _Unplanned:

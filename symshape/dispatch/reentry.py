@@ -18,6 +18,7 @@ from symshape.runtime.context import Context, active, here, untracked, using
 from symshape.runtime.numbers.symint import is_ours
 from symshape.runtime.options import Options
 from symshape.runtime.scope import Scope
+from symshape.tensors.placeholder import Placeholder, realize, realize_beneath_autograd
 from symshape.tensors.tensor import Tracked, is_dynamic, scope_of, unwrap
 
 # Getters that need no tracking.
@@ -31,6 +32,8 @@ class _Reentry:
     """The ``Reentry`` that every scope gets."""
 
     def function(self, func: Func, types: Types, args: Args, kwargs: Kwargs) -> Result:
+        if Placeholder in types:
+            return leaves((args, kwargs), Placeholder)[0]._stretch.take_up(func, args, kwargs)
         with core.no_subclass_functions():
             if func in _FIELDS or active():
                 return func(*args, **kwargs)
@@ -43,6 +46,7 @@ class _Reentry:
 
     def op(self, op: OpOverload, args: Args, kwargs: Kwargs) -> Result:
         """As in the backward of a plain loss. Functionalize has unwrapped XLA's plain arguments."""
+        realize_beneath_autograd(op, tensors_in((args, kwargs)))
         if query := QUERIES.get(op):
             return query(*args)
         context = active() or _context_after(args, kwargs)
@@ -84,8 +88,14 @@ def _context_after(*values: Argument) -> Context:
 @contextlib.contextmanager
 def resumed(*values: Argument) -> Iterator[Context]:
     """The open block's context, or else tracking turned on again for work on ``values``."""
-    if active():
-        with using() as context:
+    tensors = tensors_in(values)
+    if (context := active()) and context.engine and tensors:
+        with using(), context.engine.aside(tensors):
+            yield context
+        return
+    realize(tensors)
+    if context:
+        with using():
             yield context
         return
     context = _context_after(*values)

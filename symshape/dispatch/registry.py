@@ -20,7 +20,7 @@ from symshape.dispatch import plans
 from symshape.dispatch.call import Call
 from symshape.dispatch.meta.result_sizes import depends_on_data
 from symshape.dispatch.overloads import OpInfo, info_of, overloads
-from symshape.runtime.context import is_tracking, using
+from symshape.runtime.context import give_up, is_tracking, using
 
 H = TypeVar("H", bound=Func)
 Test: TypeAlias = Callable[[Call], bool]
@@ -48,6 +48,7 @@ class _Entries(dict[OpInfo, Entry]):
 
 
 ENTRIES = _Entries()
+ON_CHANGE: list[Callable[[], None]] = [plans.forget]  # of the caches that a new handler outdates
 
 # Python-level functions, taken before autograd and before torch asks for plain sizes.
 FUNCTIONS: dict[Func, tuple[Func, ...]] = {}
@@ -66,7 +67,8 @@ def _adder(entries: Sequence[Entry], kind: str, always: Test | None = None) -> C
             entry.handlers.setdefault(kind, []).insert(0, handler)
             entry.always += [always] if always else []
             entry.routes = None
-        plans.forget()
+        for forget in ON_CHANGE:
+            forget()
         return handler
 
     return register
@@ -170,6 +172,7 @@ def unseen(module: str, *names: str) -> Callable[[H], H]:
             if not is_tracking():
                 return func(*args, **kwargs)
             with using(), core.no_functions():
+                give_up(f"it calls {func.__name__}")
                 return handler(func, *args, **kwargs)
 
         return handler

@@ -17,7 +17,7 @@ from symshape.dispatch.meta import probe, result_sizes
 from symshape.dispatch.meta.results import finish
 from symshape.dispatch.writes import mutation
 from symshape.errors import SymShapeError
-from symshape.runtime.context import here
+from symshape.runtime.context import give_up, here
 from symshape.runtime.sizes import to_term
 from symshape.tensors.padded.value import Padded
 from symshape.tensors.tensor import Tracked, unwrap
@@ -39,6 +39,7 @@ def run(rule: Func, call: Call) -> Result:
 def run_users(rule: Func, call: Call) -> Result:
     """A rule of an op that writes gets copies to write to, or returns the new values."""
     no_plan()
+    give_up("it has a rule of the program's, whose Python must run each time")
     targets = call.targets()
     copies = {id(t): x.like(x.data.clone()) for t in targets for x in [unwrap(t)]}
     inputs = [copies.get(id(tensor)) or unwrap(tensor) for tensor in call.tensors]

@@ -33,7 +33,6 @@ from symshape.ops import (  # noqa: F401
     losses,
     masks,
     memory,
-    optimizers,
     padding,
     patches,
     pointwise,

@@ -14,14 +14,8 @@ from symshape._compat.transforms import is_transformed
 from symshape.backends.xla import bindings as xla
 from symshape.dispatch.modes import watched
 from symshape.dispatch.registry import function
-from symshape.runtime.context import current_site, here, untracked
+from symshape.runtime.context import current_site, here, local, untracked
 from symshape.tensors.tensor import Reentrant, Tracked, is_dynamic, unwrap
-
-
-class Backwards:
-    """What the backward passes of a context did."""
-
-    freed_graph = False
 
 
 @function(Tensor.backward, torch.autograd.grad)
@@ -31,9 +25,6 @@ def backward(func: Func, *args: Argument, **kwargs: Argument) -> Result:
         return _batched(func, *args, **kwargs)
     context = here()
     context.backward_site = current_site()
-    context.state[Backwards].freed_graph |= not (
-        kwargs.get("retain_graph") or kwargs.get("create_graph")
-    )
     # XLA's autograd thread would let go of the step's tensors a moment after the backward returns.
     # A sync in that moment takes them as outputs, and so compiles another graph.
     on_this_thread = torch.autograd.set_multithreading_enabled(not xla.is_in_use())
@@ -75,8 +66,8 @@ def _entries(batches: Sequence[Tensor | None], at: int | None) -> list[Tensor | 
 
 
 def _as_the_programs(run: Func, *args: Argument, **kwargs: Argument) -> Result:
-    """What autograd calls back is the program's own code."""
-    with here().user_mode or contextlib.nullcontext():
+    """What autograd calls back is the program's own code. A recorded backward calls none."""
+    with (None if local.recording else here().engine) or contextlib.nullcontext():
         return run(*args, **kwargs)
 
 

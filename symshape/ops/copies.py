@@ -16,7 +16,7 @@ from symshape.dispatch.registry import annotation, function, intercept, rule, wh
 from symshape.ops._kit.ranges import is_whole, keeps_range, range_of_value
 from symshape.ops._kit.true_size import plain_copy, read_to_host
 from symshape.runtime.capacity import prepare_for
-from symshape.runtime.context import here, untracked
+from symshape.runtime.context import here, local, untracked
 from symshape.runtime.numbers.wrappers import SYMBOLIC
 from symshape.runtime.syncs import sync
 from symshape.tensors.known import Values, values_of
@@ -110,7 +110,7 @@ keeps_range(aten.clone)
 @function(Tensor.to, "torch.tensor", "torch.as_tensor")
 def upload(func: Func, *args: Argument, **kwargs: Argument) -> Result:
     """Keep the host's copy of a mask or an index that goes to the device."""
-    if not args or "copy" in kwargs or here().is_recorded:
+    if not args or "copy" in kwargs or local.recording:
         return NotImplemented
     source, where = args[0], kwargs.get("device")
     if func is Tensor.to:

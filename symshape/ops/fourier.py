@@ -18,6 +18,7 @@ from symshape._compat.core import Argument, Func, OpOverload, Result
 from symshape._compat.names import aten
 from symshape._compat.transforms import unobserved
 from symshape.backends import traits
+from symshape.backends.primitives import constant
 from symshape.backends.traits import backend_of, lacks
 from symshape.dispatch.call import Call
 from symshape.dispatch.registry import function, rule
@@ -51,7 +52,7 @@ def _waves(length: int, bins: int, dtype: torch.dtype, where: torch.device) -> T
     """The transform of real signals as a matrix, with real and imaginary columns by turns."""
     with unobserved(), torch.inference_mode(False):
         waves = torch.fft.fft(torch.eye(length, dtype=torch.float64, device=traits.CPU))
-        return torch.view_as_real(waves[:, :bins]).flatten(1).to(dtype).to(where)
+        return constant(torch.view_as_real(waves[:, :bins]).flatten(1).to(dtype).to(where))
 
 
 def _short_time(

@@ -18,7 +18,7 @@ from symshape.backends.traits import backend_of
 from symshape.dispatch.modes import DispatchMode, watched
 from symshape.dispatch.registry import function, intercept
 from symshape.ops._kit.numbers import as_symints
-from symshape.ops._kit.true_size import plain_copy, read_to_host
+from symshape.ops._kit.true_size import BRANCH, plain_copy, read_to_host
 from symshape.runtime.checks import require, require_all
 from symshape.runtime.context import here, untracked
 from symshape.runtime.syncs import is_bookkeeping, read, sync
@@ -87,7 +87,7 @@ def _nested(entries: Iterator[int], sizes: list[int]) -> Result:
 _CONVERSIONS = {
     Tensor.item: ".item()",
     Tensor.tolist: ".tolist()",
-    Tensor.__bool__: "bool(tensor)",
+    Tensor.__bool__: BRANCH,
     Tensor.__int__: "int(tensor)",
     Tensor.__index__: "int(tensor)",
     Tensor.__float__: "float(tensor)",

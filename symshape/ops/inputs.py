@@ -14,10 +14,10 @@ from torch import Tensor
 from symshape._compat import core
 from symshape._compat.core import Argument, Func, Result
 from symshape.backends import primitives
+from symshape.dispatch.reentry import resumed
 from symshape.errors import SymShapeError
 from symshape.ops._kit.inputs import with_sizes
-from symshape.runtime.context import active, refusal, untracked, using
-from symshape.runtime.sizes import bounds_of
+from symshape.runtime.context import active, refusal, untracked
 from symshape.runtime.symbols import new_symbol
 from symshape.runtime.syncs import read
 from symshape.symbolic import terms
@@ -84,15 +84,11 @@ def dynamic(
             "dynamic() works inside a block. Call it under `with symshape.track():`."
         )
     dim, least, most = map(operator.index, (dim, min, max))
-    with using(), core.without_function_mode(context.user_mode):
-        found: list[Tensor] = []
-        _map_tensors(found.append, tree)
+    found: list[Tensor] = []
+    _map_tensors(found.append, tree)
+    with resumed(found), core.without_function_mode(context.engine):
         found = [tensor for tensor in found if -tensor.dim() <= dim < tensor.dim()]
-        if context.recording and found and _is_within(found, dim, least, most):  # padded already
-            return tree if device is None else _map_tensors(lambda x: x.to(device), tree)
         size = _common_size(found, dim, least, most)
-        if context.recording:
-            context.recording.note_dynamic(found, dim, least, most)
         target = found[0].device if device is None else torch.empty(0, device=device).device
         with untracked():
             meaning = f"the size of dimension {dim} of the inputs"
@@ -112,13 +108,6 @@ def dynamic(
         result = _map_tensors(convert, tree)
         del held  # the name had to last until tensors held it
         return result
-
-
-def _is_within(tensors: list[Tensor], dim: int, least: int, most: int) -> bool:
-    with core.no_functions():
-        size, *others = {layout_of(tensor).sizes[dim] for tensor in tensors}
-    low, high = bounds_of(size)
-    return not others and not isinstance(size, int) and least <= low and high <= most
 
 
 def _common_size(tensors: list[Tensor], dim: int, least: int, most: int) -> int:

@@ -21,7 +21,7 @@ from symshape.layouts import views
 from symshape.layouts.layout import Layout, dense, dense_order, extent, is_empty
 from symshape.runtime import judge
 from symshape.runtime.capacity import reserve
-from symshape.runtime.context import here, refusal, untracked
+from symshape.runtime.context import refusal, untracked
 from symshape.runtime.numbers.symint import to_symints
 from symshape.runtime.sizes import Size, to_term, to_terms
 from symshape.runtime.symbols import simplify
@@ -166,11 +166,6 @@ def set_storage(
             raise refusal(
                 "calls set_ with a storage that symshape cannot trace to a tensor.\n"
                 "Pass y.untyped_storage(), taken in the block, or write x.set_(y.as_strided(...))."
-            )
-        if here().is_recorded:
-            raise refusal(
-                "calls set_ with a storage, as cuDNN does for a packed sequence, which capture "
-                "cannot record.\nWrite x.set_(y), pad the sequence, or use track."
             )
         if _is_native(op, x, offset, sizes, strides):
             return NotImplemented

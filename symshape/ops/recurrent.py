@@ -184,7 +184,7 @@ def layers(func: Func, input: Tensor, *rest: Argument) -> Result:
         return NotImplemented
     if not is_packed:
         return _padded(func, input, hx, stack, rest[-1])
-    return NotImplemented if here().is_recorded else _packed(func, input, rest[0], hx, stack)
+    return _packed(func, input, rest[0], hx, stack)
 
 
 @hook("torch_xla.experimental.gru", "GRU.forward")

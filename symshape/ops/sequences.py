@@ -67,7 +67,7 @@ def _host_size(value: int, most: int, where: torch.device, op: str, meaning: str
 
 @composite("torch._pack_padded_sequence", when=_may_vary)
 def pack(input: Tensor, lengths: Tensor, batch_first: bool) -> Result:
-    if input.dim() < 2 or lengths.dim() != 1 or here().is_recorded:
+    if input.dim() < 2 or lengths.dim() != 1:
         return NotImplemented
     x, lengths = input.transpose(0, 1) if batch_first else input, on_host(lengths)
     with untracked():  # where torch checks the lengths
@@ -87,7 +87,7 @@ def pack(input: Tensor, lengths: Tensor, batch_first: bool) -> Result:
 def unpack(
     data: Tensor, batch_sizes: Tensor, batch_first: bool, padding_value: float, total_length: Size
 ) -> Result:
-    if not data.dim() or batch_sizes.dim() != 1 or here().is_recorded:
+    if not data.dim() or batch_sizes.dim() != 1:
         return NotImplemented
     grid = Grid.of(data, batch_sizes)
     with untracked():

@@ -15,7 +15,7 @@ from symshape.backends.traits import backend_of
 from symshape.dispatch.modes import DispatchMode
 from symshape.dispatch.registry import function
 from symshape.dispatch.writes import rollback
-from symshape.runtime.context import here
+from symshape.runtime.context import here, local
 from symshape.tensors import known, may_alias
 
 _NAMES = ("add", "sub", "mul", "div", "neg", "sqrt", "lerp", "addcmul", "addcdiv")
@@ -41,7 +41,7 @@ def untouched(func: Func, x: Argument, /, *others: Argument, **numbers: Argument
     with core.no_functions():
         backend = backend_of(x.device)
         if (
-            (context.is_recorded or is_transformed())
+            (local.recording or is_transformed())
             or not (x.dtype.is_floating_point and all(_is_like(x, y) for y in (x, *others)))
             or not _NUMBERS.issuperset(map(type, numbers.values()))
             or type(core.innermost_dispatch_mode()) is not DispatchMode

@@ -26,7 +26,7 @@ from symshape.ops._kit.composite import needs_gradient
 from symshape.runtime import judge
 from symshape.runtime.capacity import reserve
 from symshape.runtime.checks import require
-from symshape.runtime.context import here
+from symshape.runtime.context import local
 from symshape.runtime.numbers.wrappers import SYMBOLIC
 from symshape.runtime.sizes import Size, to_term, to_terms
 from symshape.runtime.syncs import decide
@@ -296,8 +296,8 @@ def as_strided_of_a_view(func: Func, input: Tensor, *args: Argument, **kwargs: A
 
 @intercept(aten.lift_fresh.default, aten.detach_.default)
 def unchanged(op: OpOverload, x: Tensor) -> Tensor:
-    """``capture`` has to see a literal, or it would take it for state."""
-    return op(x) if op is aten.lift_fresh.default and here().is_recorded else x
+    """A recording has to see a literal, or it would not know where the tensor came from."""
+    return op(x) if op is aten.lift_fresh.default and local.recording else x
 
 
 decompose_as_torch_does(aten.unfold_backward, aten.narrow_copy, always=where_lacking)

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import torch
 
-from symshape.replay.captured import Captured
-from symshape.report.captures import of_history
+from symshape.report.captures import of_capture
 from symshape.report.data import Report
 from symshape.report.origins import of_sizes, of_tensor
 from symshape.report.traces import of_trace
 from symshape.runtime.log.trace import Trace
 from symshape.runtime.numbers.wrappers import SYMBOLIC
+from symshape.steps.captured import Captured
 
 __all__ = ["Report", "explain"]
 
@@ -26,7 +26,7 @@ def explain(x: Trace | Captured | torch.Tensor | torch.Size | torch.SymInt | int
     if isinstance(x, Trace):
         return of_trace(x)
     if isinstance(captured := getattr(x, "func", x), Captured):  # a method is a partial
-        return of_history(captured.history)
+        return of_capture(captured.capture)
     if isinstance(x, torch.Tensor):
         return of_tensor(x)
     if isinstance(x, torch.Size):

@@ -5,9 +5,9 @@ from __future__ import annotations
 import collections
 import dataclasses
 
-from symshape.replay.history import History
 from symshape.report.data import Report, counted
 from symshape.report.page import Page, Section
+from symshape.steps.captured import Capture
 
 
 @dataclasses.dataclass(frozen=True)
@@ -20,10 +20,10 @@ class Cause:
 class CaptureReport(Report):
     name: str
     traces: int
-    replays: int  # that took effect
-    misses: int  # replays that were discarded
+    replays: int  # calls that were followed from end to end
+    misses: int  # graphs whose results were discarded, for a size that outgrew its buffer
     causes: list[Cause]  # of the traces
-    tracked: list[Cause]  # calls that ran under `track`
+    tracked: list[Cause]  # calls of which a part could not be followed
 
     def page(self) -> Page:
         counts = counted("trace", self.traces), counted("replay", self.replays)
@@ -42,6 +42,6 @@ def _causes(counts: collections.Counter[str]) -> list[Cause]:
     return [Cause(*pair) for pair in counts.most_common()]
 
 
-def of_history(history: History) -> CaptureReport:
-    counts = history.traces.total(), history.replays, history.misses
-    return CaptureReport(history.name, *counts, _causes(history.traces), _causes(history.tracked))
+def of_capture(capture: Capture) -> CaptureReport:
+    counts = capture.traces.total(), capture.replays, capture.misses
+    return CaptureReport(capture.name, *counts, _causes(capture.traces), _causes(capture.tracked))

@@ -21,6 +21,7 @@ from symshape.runtime.context import active, untracked
 from symshape.runtime.log import remedies
 from symshape.runtime.log.records import (
     CheckRecord,
+    DepartureRecord,
     Event,
     RecompileRecord,
     Step,
@@ -33,6 +34,7 @@ from symshape.runtime.log.trace import (
     Totals,
     Trace,
     compiles_by_step,
+    following,
     has_ended,
     latest_step,
     latest_variables,
@@ -41,6 +43,7 @@ from symshape.runtime.log.trace import (
 from symshape.symbolic.evaluate import evaluate
 from symshape.symbolic.terms import symbols_of
 
+_MOST_DEPARTURES = 3
 _MOST_BUFFERS = 5
 _MOST_ITEMS = 8  # symbols or checks
 _MOST_WARM_UPS = 3
@@ -81,6 +84,9 @@ class TraceReport(Report):
     compiles: Sequence[int]  # in each of the latest steps, if steps were watched
     totals: Totals
     legend: Sequence[Symbol]  # each symbol in the sizes of `buffers`
+    steps: int  # that ran on a device whose calls are followed
+    followed: int  # those of them that kept to the tape from end to end
+    departures: Sequence[DepartureRecord]  # where the others left it
 
     def page(self) -> Page:
         history = History(self.compiles, self.totals)
@@ -95,12 +101,26 @@ class TraceReport(Report):
         symbols, undefined = self._symbols()
         sections = (
             history.section(self.recompiles),
+            self._following(),
             *self._causes(history),
             symbols,
             _shortened("Deferred checks", list(map(_check_item, self.checks)), _MOST_ITEMS),
             Section("Largest buffers", rows=_rows(self.buffers), sentences=_defined(undefined)),
         )
         return Page(f"symshape: {', '.join(headlines)}", sections)
+
+    def _following(self) -> Section:
+        if self.steps < 2:
+            return Section("")
+        items = [
+            Item(d.site, f"left the tape: {d.cause}{times(d.count)}", "") for d in self.departures
+        ]
+        title = f"Followed {self.followed} of {counted('step', self.steps)}"
+        return (
+            _shortened(title, items, _MOST_DEPARTURES)
+            if items
+            else Section(title, sentences=["Each kept to the tape."])
+        )
 
     def _causes(self, history: History) -> Iterator[Section]:
         """What still compiles, what syncs, and what compiled once. A line that syncs is in one."""
@@ -216,6 +236,9 @@ def of_trace(trace: Trace) -> TraceReport:
         compiles_by_step(trace),
         totals(trace),
         [Symbol.of(n, made, value=read(made)) for n, made in step.variables.items() if n in used],
+        following(trace).steps,
+        following(trace).followed,
+        following(trace).records(),
     )
 
 

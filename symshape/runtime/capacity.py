@@ -6,12 +6,11 @@ import math
 
 import torch
 
-from symshape._effects import no_plan
 from symshape.backends.traits import backend_of
 from symshape.layouts.layout import Sizes
-from symshape.runtime.context import here, refusal
+from symshape.runtime.context import before_read, give_up, here, refusal
 from symshape.runtime.log.records import Variable
-from symshape.runtime.sizes import fetch
+from symshape.runtime.sizes import fetch, value_on_host
 from symshape.runtime.syncs import peek, read
 from symshape.symbolic import terms
 from symshape.symbolic.terms import Dim
@@ -25,16 +24,18 @@ def bucket(value: int) -> int:
 def choose_capacity(variable: Variable) -> None:
     """Apply the padding policy to a new variable."""
     context = here()
-    if context.recording:
-        context.recording.choose_capacity(variable)
+    if context.options.capture:
+        context.options.capture.choose_capacity(variable)
     elif (padding := context.options.padding_on(variable.value.device)) != "bound":
-        _size_by_value(variable, exact=padding == "exact")
+        if variable.known is None:
+            before_read()
+            variable.known = value_on_host(variable)
+        value, variable.exact = variable.known, padding == "exact"
+        variable.capacity = (value, value) if variable.exact else _bucket_around(value)
 
 
-def _size_by_value(variable: Variable, exact: bool) -> None:
-    value = fetch(variable)
-    variable.exact = exact
-    variable.capacity = (value, value) if exact else (-bucket(-value) * (value < 0), bucket(value))
+def _bucket_around(value: int) -> tuple[int, int]:
+    return -bucket(-value) * (value < 0), bucket(value)
 
 
 def prepare_for(where: torch.device, sizes: Sizes) -> None:
@@ -42,10 +43,9 @@ def prepare_for(where: torch.device, sizes: Sizes) -> None:
     context = here()
     if context.options.padding == "auto" and backend_of(where).compiles_per_shape:
         for name in terms.symbols_of(sizes):
-            variable = context.scope.variables[name]
-            if variable.exact:
-                no_plan()
-                variable.exact, variable.capacity = False, None
+            if context.scope.variables[name].exact:
+                context.scope.assign(name, "exact", False)
+                context.scope.assign(name, "capacity", None)
                 context.scope.changed()
 
 
@@ -58,11 +58,11 @@ def capacity_of(size: Dim) -> int:
         found = scope.most(size)
         if found == math.inf:
             read(size, "a size with no upper bound")
-            for variable in scope.used_by(size):
-                if variable.capacity is None:
-                    _size_by_value(variable, exact=False)
-            found = scope.read_capacities[size] = min(scope.most(size), bucket(peek(size)))
-            scope.forget_situations()
+            give_up("a size has no upper bound")
+            for name in sorted(size.symbols):
+                if scope.variables[name].capacity is None:
+                    scope.assign(name, "capacity", _bucket_around(fetch(name)))
+            scope.set_capacity(size, found := min(scope.most(size), bucket(peek(size))))
         found = scope.capacities[size] = max(found, 0)
     return found
 

@@ -5,20 +5,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from symshape._compat import core
 from symshape._compat.core import Argument
 from symshape._effects import effect
 from symshape.backends import primitives, traits
 from symshape.backends.traits import backend_of
 from symshape.errors import CheckError, check_error_like
-from symshape.runtime.context import current_site, here, untracked
+from symshape.runtime.context import before_read, current_site, here, settle, untracked
 from symshape.runtime.log.source import Site
-from symshape.runtime.sizes import fetch, to_term, was_read
+from symshape.runtime.sizes import device_value, fetch, to_term, was_read
 from symshape.symbolic import terms
 from symshape.symbolic.terms import Condition, Term
 
@@ -54,19 +55,24 @@ class Pending:
         self._distinct: dict[Failure, Failure] = {}  # so that a long loop repeats no text
         self.facts: dict[Term, None] = {}  # which were learnt on trust
 
-    def add(self, passed: Tensor, failure: Failure) -> None:
-        number = _FIRST + len(self.failures)
+    def __bool__(self) -> bool:
+        return bool(self.failures)
+
+    def copy(self) -> Pending:
+        other = Pending()
+        vars(other).update({name: part.copy() for name, part in vars(self).items()})
+        return other
+
+    def expect(self, failure: Failure) -> int:
+        """The number of a new check."""
         self.failures.append(self._distinct.setdefault(failure, failure))
-        flag = self.flags.get(passed.device)
+        return _FIRST + len(self.failures) - 1
+
+    def add(self, passed: Tensor, failure: Failure) -> None:
+        number, flag = self.expect(failure), self.flags.get(passed.device)
         if flag is None:
             flag = primitives.indices(1, passed.device)
         self.flags[passed.device] = flag.masked_fill(~passed & (flag == 0), number)
-
-
-def first_failure(flags: Iterable[int], failures: Sequence[Failure]) -> CheckError | None:
-    """The error of the first check to fail, if it is among ``failures``."""
-    first = min(filter(None, flags), default=_FIRST + len(failures)) - _FIRST
-    return failures[first].error() if first < len(failures) else None
 
 
 def undo_on_failure(undo: Callable[[], None]) -> None:
@@ -129,22 +135,30 @@ def _check_fact(
     if not backend_of(where).has_values:
         pass
     elif _is_immediate() or all(variable.known is not None for variable in used):
-        values = {name: fetch(scope.variables[name]) for name in sorted(fact.symbols)}
+        names = sorted(fact.symbols)
+        for name in names:
+            if scope.variables[name].known is None:
+                fetch(name)
         if not scope.on_host(fact):
             read_checks()
-            told = ", ".join(f"{name} = {value}" for name, value in values.items())
+            told = ", ".join(f"{name} = {fetch(name)}" for name in names)
             details = f"It needs {fact}, but {told}.\n{scope.describe(fact.symbols)}"
             raise Failure(current_site(), message, details, remedy, kind).error()
+    elif context.engine and context.engine.is_deferring:  # as for `assume`, or in `1 / n`
+        with core.without_function_mode(context.engine):
+            return context.engine.call(_check_fact, (fact, message, learn, remedy), {})
     else:
+        with untracked():
+            passed = device_value(fact, where)
         details = f"It needs {fact}.\n{scope.describe(fact.symbols)}"
         context.state[Pending].facts[fact] = None
-        with untracked():
-            _defer(scope.on_device(fact, where), Failure(current_site(), message, details, remedy))
+        _defer(passed, Failure(current_site(), message, details, remedy))
     if learn:
         scope.learn(fact)
 
 
 def _defer(passed: Tensor, failure: Failure) -> None:
+    settle()
     context = here()
     with untracked():
         context.state[Pending].add(passed, failure)
@@ -155,24 +169,25 @@ def _defer(passed: Tensor, failure: Failure) -> None:
 
 def _is_immediate() -> bool:
     context = here()
-    return not context.in_block or (
-        context.options.checks == "immediate" and not context.is_recorded
-    )
+    return not context.in_block or context.options.checks == "immediate"
 
 
 @effect
 def read_checks() -> None:
-    """Raise the first deferred check that failed. A replay reads its own flag instead."""
+    """Raise the first deferred check that failed."""
     context = here()
-    if not context.state[Pending].flags or context.is_recorded:
+    if context.state[Pending]:
+        before_read()
+    if not context.state[Pending]:
         return
     pending, scope = context.state.pop(Pending), context.scope
     scope.drop_computed()
     with untracked():
         flags = [int(primitives.download(flag)) for flag in pending.flags.values()]
     context.recorder.checks_were_read()
-    if failure := first_failure(flags, pending.failures):
+    if any(flags):
         passed = min(filter(None, flags)) - _FIRST
+        failure = pending.failures[passed].error()
         with untracked():
             for checks, undo in reversed(pending.undos):
                 if checks > passed:

@@ -6,71 +6,91 @@ import contextlib
 import dataclasses
 import functools
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Protocol
 
+import torch
 from torch import Tensor
-from torch.overrides import TorchFunctionMode
 
 from symshape._compat import core, fx
-from symshape._compat.core import Args, Argument, Func, Result
+from symshape._compat.core import Args, Argument, Func, Kwargs, OpOverload, Result
 from symshape._compat.transforms import no_func_transforms
 from symshape._effects import no_plan
 from symshape.backends.xla import bindings as xla
 from symshape.backends.xla import narrow_longs
 from symshape.errors import SymShapeError
-from symshape.runtime.log.records import Variable
+from symshape.runtime.log.records import RecompileRecord
 from symshape.runtime.log.source import NOWHERE, Site, user_site
 from symshape.runtime.log.trace import Recorder
 from symshape.runtime.scope import Extensions, Handle, Scope
 from symshape.symbolic.terms import Term
 
 
+class Engine(Protocol):
+    """What tracking has to tell the function mode that defers a block's calls."""
+
+    is_deferring: bool  # a stretch is open, and none of its calls is running
+
+    def __enter__(self) -> object: ...
+
+    def __exit__(self, *exception: Argument) -> None: ...
+
+    def before_read(self) -> None:
+        """The host is about to read the device, so sizes and flags must have their values."""
+
+    def settle(self, tensors: Sequence[Tensor] | None = None) -> None:
+        """End the open stretch: in any case, or else if it has to do with one of ``tensors``."""
+
+    def aside(self, tensors: Sequence[Tensor]) -> contextlib.AbstractContextManager[None]:
+        """For work on ``tensors`` that runs at once, and is no part of a stretch."""
+
+    def unseen(self, tensors: Sequence[Tensor]) -> contextlib.AbstractContextManager[None]:
+        """``aside`` for an op that passed no function mode, and so is under way already."""
+
+    def call(self, func: Func, args: Args, kwargs: Kwargs) -> Result:
+        """Make a call of symshape's own a part of the stretch."""
+
+
 class Recording(Protocol):
-    """What ``capture`` has to be asked or told while it traces."""
+    """The dispatch mode beneath tracking that notes a call's plain ops, to repeat on other data."""
 
-    def choose_capacity(self, variable: Variable) -> None: ...
+    recompiles: list[RecompileRecord]
 
-    def read(self, value: Term) -> Argument:
-        """The value, if replays can go on taking it for granted. Otherwise None."""
+    def give_up(self, cause: str) -> None:
+        """The call does something that its ops alone would not repeat."""
 
-    def call(self, func: Func, args: Args) -> Result:
-        """Run and record a function of plain tensors that no mode sees."""
+    def upload(self, value: Term, where: torch.device) -> Tensor:
+        """The value that the host knows, as an input."""
 
-    def note_collective(self) -> None: ...
+    def mirrored(self, op: OpOverload, args: Args, kwargs: Kwargs, results: Args) -> None:
+        """``op`` has run on the host's copies too."""
 
-    def note_dynamic(self, tensors: Sequence[Tensor], dim: int, least: int, most: int) -> None:
-        """They are being given to ``dynamic``, and have no symbol in ``dim`` yet."""
+    def link(self, *memories: Hashable) -> None:
+        """A write to one of these is repeated on another, for as long as that one is alive."""
+
+    def note_write(self, memory: Hashable) -> None: ...
 
 
 class Context:
-    """Outside a block nothing is recorded, and checks are read at once.
+    """Outside a block nothing is reported, and checks are read at once."""
 
-    ``recording`` is given by ``capture``, and means that a mode beneath tracking records every
-    plain op for a replay on other data.
-    """
-
-    def __init__(
-        self,
-        scope: Scope,
-        in_block: bool = False,
-        recording: Recording | None = None,
-    ) -> None:
+    def __init__(self, scope: Scope, in_block: bool = False) -> None:
         self.scope, self.in_block, self.options = scope, in_block, scope.options
         if not in_block and (self.options.strict or self.options.scalars):
             self.options = dataclasses.replace(self.options, strict=False, scalars=False)
-        self.recording, self.is_recorded = recording, recording is not None
         self.recorder = Recorder()
         self.has_accelerator = False  # an op ran on a device that compiles, so the CPU is the host
         self.reads = 0  # of the device, each of which ends a graph
-        self.user_mode: TorchFunctionMode | None = None  # one that sees the user's own calls alone
+        self.engine: Engine | None = None  # which sees the program's own calls alone
         self.state = Extensions()
         self.fresh: list[Handle] = []  # of symbols that the running op has yet to put in a tensor
         self.backward_site = NOWHERE  # autograd's threads have no frame of the user's
+        self.site: Site | None = None  # of a call that runs after its line has
 
 
 class _Local(threading.local):
     context: Context | None = None
+    recording: Recording | None = None
 
 
 local = _Local()
@@ -112,14 +132,13 @@ class using:
 
 @contextlib.contextmanager
 def untracked() -> Iterator[None]:
-    """Run plain ops beneath tracking, where ``capture`` still records them."""
+    """Run plain ops beneath tracking, where they are still recorded."""
     no_plan()
-    modes, context = core.dispatch_modes(), active()
+    modes = core.dispatch_modes()
     first = next((at for at, mode in enumerate(modes) if _context_of(mode)), len(modes))
-    recorded = context is not None and context.is_recorded
     with (
         core.no_functions(),
-        core.excluding_functionalize(recorded),
+        core.excluding_functionalize(local.recording is not None),
         core.no_autograd(),
         no_func_transforms(),
         fx.paused() if fx.is_tracing() else contextlib.nullcontext(),
@@ -139,9 +158,27 @@ def _context_of(mode: object) -> Context | None:
     return found if isinstance(found, Context) else None
 
 
+def give_up(cause: str) -> None:
+    """If the running call is being recorded, it cannot be followed."""
+    if recording := local.recording:
+        recording.give_up(cause)
+
+
+def before_read() -> None:
+    give_up("it reads the device")
+    if engine := here().engine:
+        engine.before_read()
+
+
+def settle() -> None:
+    """What comes next needs all calls so far to have reached the device."""
+    if engine := here().engine:
+        engine.settle()
+
+
 def current_site() -> Site:
     no_plan()
-    return user_site(here().backward_site)
+    return here().site or user_site(here().backward_site)
 
 
 def refusal(message: str, kind: type[SymShapeError] = SymShapeError) -> SymShapeError:

@@ -72,7 +72,7 @@ for _name in ("add", "sub", "mul", "floordiv", "mod"):
 def faces_the_program(depth: int) -> bool:
     """Whether the frame ``depth`` above the caller is the program's, and not a handler's."""
     context = active()
-    if context is not None and not core.is_function_mode_on(context.user_mode):
+    if context is not None and not core.is_function_mode_on(context.engine):
         return False
     return not is_our_file(sys._getframe(depth + 1).f_code.co_filename)
 
@@ -83,4 +83,4 @@ def as_host_int(value: Dim, scope: Scope) -> Dim:
         return value
     if context := active():
         value, scope = context.scope.term_from(scope, value), context.scope
-    return _host_int(scope.on_host(value), value, scope.variables)
+    return _host_int(scope.value_of(value), value, scope.variables)

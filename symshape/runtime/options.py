@@ -4,14 +4,27 @@ from __future__ import annotations
 
 import functools
 from dataclasses import dataclass
+from typing import Protocol
 
 import torch
 
 from symshape.backends.traits import backend_of
+from symshape.runtime.log.records import Variable
 
 PADDINGS = ("auto", "exact", "bound", "bucket")
 CHECKS = ("deferred", "immediate")
 MAX_BUFFER_BYTES = 8 << 30
+
+
+class Capturing(Protocol):
+    def choose_capacity(self, variable: Variable) -> None:
+        """Give a new variable a capacity below its bound, if the function speculates."""
+
+    def holds(self, variable: Variable, value: int) -> bool:
+        """Whether the capacity that was guessed has proved enough."""
+
+    def leave(self, cause: str, is_recorded: bool) -> None:
+        """The running call has left the tape."""
 
 
 @dataclass(frozen=True)
@@ -22,6 +35,7 @@ class Options:
     max_buffer_bytes: float = MAX_BUFFER_BYTES
     checks: str = "deferred"
     auto: bool = False
+    capture: Capturing | None = None  # in a captured function
 
     def __post_init__(self) -> None:
         if self.padding not in PADDINGS:

@@ -14,19 +14,16 @@ import weakref
 from collections.abc import Hashable, Iterable
 from typing import Any, Protocol, TypeVar
 
-import torch
-
 from symshape._compat.core import Args, Argument, Func, Kwargs, OpOverload, Result, Types
 from symshape._effects import no_plan
-from symshape.backends import primitives
 from symshape.errors import CheckError
 from symshape.layouts.layout import Layout, Sizes, mapped
-from symshape.runtime import lowering
+from symshape.runtime.journal import Assigned, Change, Declared, Learnt
 from symshape.runtime.log.records import Step, Variable
 from symshape.runtime.log.source import Site
 from symshape.runtime.options import Options
 from symshape.symbolic import prover, terms
-from symshape.symbolic.evaluate import evaluate
+from symshape.symbolic.evaluate import evaluate, parts
 from symshape.symbolic.intervals import Interval
 from symshape.symbolic.knowledge import Knowledge
 from symshape.symbolic.terms import Condition, Term, memoised, symbol
@@ -108,6 +105,52 @@ class Scope(Knowledge):
         self._free: dict[tuple[Site, str, bool], list[int]] = {}
         self._computed: dict[str, dict[Hashable, Any]] = {}
         self._naming = threading.RLock()
+        self.token: object = None  # one object for all scopes that have had the same changes
+        self.journal: list[Change] | None = None  # of those, while a stretch of calls is open
+        self.guards: dict[Term, object] | None = None  # what a call that is being recorded asked
+        self.undone: dict[str, Variable] = {}  # whose names the same calls are about to take again
+
+    def _note(self, change: Change | None, *key: Hashable) -> None:
+        self.token = _token(self.token, *key)
+        if change and self.journal is not None:
+            self.journal.append(change)
+
+    def learn(self, fact: Condition) -> None:
+        if type(fact) is Term and parts(fact)[0] != "And":
+            if fact in self._about.get(next(iter(fact.symbols)), ()):
+                return
+            self._note(Learnt(fact), fact)
+        super().learn(fact)
+
+    def retract(self, fact: Term) -> None:
+        self._note(None, "no longer", fact)
+        super().retract(fact)
+
+    def assign(self, name: str | None, field: str, value: object) -> None:
+        """Set a field of a variable, or of the scope. Calls depend on a number only by guards."""
+        owner = self.variables[name] if name else self
+        if (old := getattr(owner, field)) != value:
+            setattr(owner, field, value)
+            key = value is None if field == "known" else value
+            self._note(Assigned(name, field, old, value), name, field, key)
+
+    def undo(self, change: Change) -> None:
+        if type(change) is Declared:
+            self.undone[change.name] = self.variables.pop(change.name)
+            del self._names[change.variable]
+        elif type(change) is Learnt:
+            super().retract(change.fact)
+        elif type(change) is Assigned:
+            setattr(self.variables[change.name] if change.name else self, change.field, change.old)
+        self.changed()
+
+    def redo(self, change: Change) -> None:
+        if type(change) is Declared:
+            self._name(change.name, self.undone.pop(change.name))
+        elif type(change) is Learnt:
+            self.learn(change.fact)
+        elif type(change) is Assigned:
+            self.assign(change.name, change.field, change.new)
 
     def changed(self) -> None:
         no_plan()
@@ -115,6 +158,12 @@ class Scope(Knowledge):
         self.capacities.clear()
         self.read_capacities.clear()
         self.shapes.clear()
+        self.forget_situations()
+
+    def set_capacity(self, size: Term, capacity: int) -> None:
+        """For a size with no bound, which has been read."""
+        self.read_capacities[size] = capacity
+        self._note(None, size, capacity)
         self.forget_situations()
 
     def forget_situations(self) -> None:
@@ -146,30 +195,41 @@ class Scope(Knowledge):
 
     def declare(self, variable: Variable) -> tuple[Term, Handle]:
         """Name ``variable`` here. The name lasts as long as the handle."""
+        bounds = variable.bounds
         with self._naming:
             free = self._free.setdefault((variable.site, variable.op, variable.is_real), [])
-            number = heapq.heappop(free) if free else len(self.variables)
+            # In a stretch, names must not turn on which tensors happen to be alive.
+            number = heapq.heappop(free) if free and self.journal is None else len(self.variables)
             name = f"{'f' if variable.is_real else 'u'}{number}"
             if name in self.variables:
                 del self._names[self.variables[name]]
                 self._computed.pop(name, None)
                 self.forget(name)
                 self.changed()  # though it had no facts
-            self.variables[name], self._names[variable] = variable, name
-            self.has_auto |= variable.is_auto
+            if old := self.undone.pop(name, None):
+                old.value, old.capacity, variable = variable.value, variable.capacity, old
+            self._name(name, variable)
         handle = variable.handle() if variable.handle else None
         if handle is None:
             handle = Handle()
             variable.handle = weakref.ref(handle)
         # Scopes that have gone leave their entries behind; a tensor may outlive thousands.
-        handle.names[8:] = [(free, number)]
-        for fact in between(symbol(name), variable.bounds):
+        handle.names[8:] = handle.names[8:] if old else [(free, number)]
+        for fact in between(symbol(name), bounds):
             self.learn(fact)
         return symbol(name), handle
+
+    def _name(self, name: str, variable: Variable) -> None:
+        self.variables[name], self._names[variable] = variable, name
+        self.has_auto |= variable.is_auto
+        self._note(Declared(name, variable), name, variable.kind)
 
     def is_in_use(self, name: str, variable: Variable) -> bool:
         """Whether ``name`` stands for ``variable``, and something keeps it so."""
         return self.variables.get(name) is variable and bool(variable.handle and variable.handle())
+
+    def count_unused(self) -> int:
+        return sum(not self.is_in_use(*entry) for entry in self.variables.items())
 
     def handles(self, symbols: Iterable[str]) -> list[Handle]:
         return [self.variables[name].handle() for name in symbols]  # type: ignore[misc]
@@ -213,6 +273,13 @@ class Scope(Knowledge):
         """The value of a term whose variables are all known."""
         if not self.is_exact(value):
             no_plan()
+        found = self.value_of(value)
+        if self.guards is not None and type(value) is Term:
+            self.guards[value] = found
+        return found
+
+    def value_of(self, value: object) -> Any:
+        """``on_host`` for a use that will be repeated on each step, and so needs no guard."""
         return evaluate(value, lambda name: self.variables[name].known)
 
     def is_exact(self, value: object) -> bool:
@@ -238,23 +305,14 @@ class Scope(Knowledge):
             newest = max(value.symbols, key=lambda name: self.variables[name].serial)
         return self._computed.setdefault(newest, {})
 
+    def swap_computed(self, cache: dict[str, dict[Hashable, Any]]) -> dict:
+        """Use ``cache`` for what is derived from now on. Gives the one that was in use."""
+        old, self._computed = self._computed, cache
+        return old
+
     def drop_computed(self) -> None:
         """On a lazy device, each tensor left alive would be an output of the step's graph."""
         self._computed.clear()
-
-    def on_device(self, value: Term, where: torch.device) -> torch.Tensor:
-        cache = self.computed(value)
-        found = cache.get((value, where))
-        if found is None:
-            found = cache[value, where] = self._lowered(value, where)
-        return found
-
-    def _lowered(self, value: Term, where: torch.device) -> torch.Tensor:
-        if value.kind is not float and self.is_auto(value.symbols):
-            return primitives.upload(self.on_host(value), where)  # so the graph has no arithmetic
-        return lowering.lower(
-            value, lambda name: primitives.move(self.variables[name].value, where), where
-        )
 
     def is_auto(self, symbols: Iterable[str]) -> bool:
         return all(self.variables[name].is_auto for name in symbols)

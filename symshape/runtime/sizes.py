@@ -13,7 +13,8 @@ from symshape._effects import effect, no_plan, question
 from symshape.backends import primitives
 from symshape.backends.traits import backend_of
 from symshape.layouts.layout import Sizes
-from symshape.runtime.context import here, untracked
+from symshape.runtime import lowering
+from symshape.runtime.context import before_read, here, local, settle, untracked
 from symshape.runtime.host_ints import HostInt
 from symshape.runtime.log.records import Variable
 from symshape.runtime.scope import Handle, Scope
@@ -98,18 +99,23 @@ def is_on_host(value: Scalar) -> bool:
 
 def is_free_to_read(tensor: Tensor) -> bool:
     """Whether symshape itself may look at the tensor's values, as that costs nothing."""
-    if is_free := tensor.is_cpu and not here().is_recorded:
+    if is_free := tensor.is_cpu and local.recording is None:
         no_plan()
     return is_free
 
 
-def fetch(variable: Variable) -> int:
+def value_on_host(variable: Variable) -> Any:
+    with untracked():
+        return primitives.download(variable.value).item()
+
+
+def fetch(name: str) -> int:
     """A variable's value, read from the device if the host does not have it yet."""
-    if variable.known is None:
-        with untracked():
-            variable.known = primitives.download(variable.value).item()  # type: ignore[assignment]
-    assert variable.known is not None
-    return variable.known
+    scope = here().scope
+    if scope.variables[name].known is None:
+        before_read()
+        scope.assign(name, "known", value_on_host(scope.variables[name]))
+    return scope.on_host(terms.symbol(name))
 
 
 def on_device(value: Scalar, where: torch.device) -> Argument:
@@ -119,9 +125,31 @@ def on_device(value: Scalar, where: torch.device) -> Argument:
     scope = here().scope
     if scope.is_exact(value) and not backend_of(where).compiles_per_shape:
         return scope.on_host(value)
-    return _computed(value, where)
+    return device_value(value, where)
 
 
 @effect
-def _computed(value: Term, where: torch.device) -> Tensor:
-    return here().scope.on_device(value, where)
+def device_value(value: Term, where: torch.device) -> Tensor:
+    scope = here().scope
+    if local.recording is None and not all(v.from_host for v in scope.used_by(value)):
+        settle()
+    cache = scope.computed(value)
+    if (value, where) not in cache:
+        if value.kind is not float and scope.is_auto(value.symbols):
+            cache[value, where] = _uploaded(value, where)  # so the graph has no arithmetic
+        else:
+            cache[value, where] = lowering.lower(value, lambda name: _entry(name, where), where)
+    return cache[value, where]
+
+
+def _uploaded(value: Term, where: torch.device) -> Tensor:
+    if recording := local.recording:
+        return recording.upload(value, where)
+    return primitives.upload(here().scope.on_host(value), where)
+
+
+def _entry(name: str, where: torch.device) -> Tensor:
+    variable = here().scope.variables[name]
+    if variable.from_host and local.recording and not variable.is_real:
+        return _uploaded(terms.symbol(name), where)
+    return primitives.move(variable.value, where)

@@ -11,7 +11,7 @@ from symshape.backends import traits
 from symshape.runtime.capacity import choose_capacity
 from symshape.runtime.context import current_site, here, untracked
 from symshape.runtime.log.records import Variable
-from symshape.runtime.sizes import Scalar
+from symshape.runtime.sizes import Scalar, device_value
 from symshape.symbolic import terms
 from symshape.symbolic.evaluate import parts
 from symshape.symbolic.intervals import Interval, interval
@@ -100,16 +100,16 @@ def _goes_on_from_a_stand_in(value: Term) -> bool:
 
 
 def _stand_in(value: Term, bounds: Interval) -> Dim:
-    context, scope = here(), here().scope
+    scope = here().scope
     used = scope.used_by(value)
-    is_known = all(variable.known is not None for variable in used) and not context.is_recorded
+    is_known = all(variable.known is not None for variable in used)
     known = scope.on_host(value) if is_known else None
     with untracked():
         if is_known:
             dtype = torch.float64 if value.kind is float else torch.int64
             scalar = torch.tensor(known, dtype=dtype, device=traits.CPU)
         else:
-            scalar = scope.on_device(value, traits.most_static(v.value.device for v in used))
+            scalar = device_value(value, traits.most_static(v.value.device for v in used))
     if value.kind is float:
         low, high = bounds
         bounds = (

@@ -9,7 +9,7 @@ from symshape._effects import effect, no_plan
 from symshape.backends import traits
 from symshape.errors import SyncError
 from symshape.runtime.checks import Pending, read_checks
-from symshape.runtime.context import current_site, here, refusal
+from symshape.runtime.context import before_read, current_site, give_up, here, local, refusal
 from symshape.runtime.log import remedies
 from symshape.runtime.log.records import RecompileRecord, SyncRecord
 from symshape.runtime.log.source import called_for_bookkeeping
@@ -17,16 +17,23 @@ from symshape.runtime.sizes import Scalar, fetch, is_free_to_read, is_on_host
 from symshape.symbolic.terms import Condition, Term
 
 
-def sync(cause: str, symbols: frozenset[str] = frozenset(), on_host: bool = False) -> None:
+def sync(
+    cause: str,
+    symbols: frozenset[str] = frozenset(),
+    on_host: bool = False,
+    is_routine: bool = False,
+) -> None:
     """Record that the host is about to read ``symbols``, or else data, and make that safe.
 
-    What is ``on_host`` counts only while the CPU stands in for the device.
+    What is ``on_host`` counts only while the CPU stands in for the device. A captured
+    function may make a read that ``is_routine``, as for a branch, even if it is strict.
     """
     no_plan()
+    give_up(f"it reads the device, for {cause}")
     context = here()
     if not context.in_block:
-        return
-    if on_host and context.has_accelerator and not context.is_recorded:
+        return before_read()
+    if on_host and context.has_accelerator:
         if traits.CPU in context.state[Pending].flags:
             read_checks()
         return
@@ -34,10 +41,11 @@ def sync(cause: str, symbols: frozenset[str] = frozenset(), on_host: bool = Fals
     needs = f"the value of {', '.join(sorted(symbols))}" if symbols else "a tensor's data"
     cause, remedy = remedies.advise(cause, site, bool(symbols))
     context.recorder.sync(SyncRecord(site, cause, needs, remedy), on_host)
-    if context.options.strict:
-        remedy += remedies.WHILE_CAPTURING * context.is_recorded
+    if context.options.strict and not (is_routine and context.options.capture):
+        remedy += remedies.WHILE_CAPTURING * bool(context.options.capture)
         told = f"needs {needs} on the host, for {cause}.\n{context.scope.describe(symbols)}"
         raise refusal(f"{told.strip()}\n{remedy}", SyncError)
+    before_read()
     context.reads += 1
     read_checks()
 
@@ -59,6 +67,8 @@ def note_constant(value: Term, cause: str) -> None:
             return  # a size of the host's own
         record = RecompileRecord(current_site(), f"{cause} makes a constant of {value}", remedy)
         context.recorder.recompile(record)
+        if recording := local.recording:
+            recording.recompiles.append(record)
 
 
 def read(value: Scalar, cause: str) -> Argument:
@@ -70,9 +80,7 @@ def read(value: Scalar, cause: str) -> Argument:
         low, high = scope.bounds(value)
         if low == high:
             return low
-        if (recording := here().recording) and (found := recording.read(value)) is not None:
-            return found
-        sync(cause, value.symbols, is_on_host(value))
+        sync(cause, value.symbols, is_on_host(value), is_routine=value.kind is bool)
     note_constant(value, cause)
     return peek(value)
 
@@ -81,9 +89,10 @@ def peek(value: Scalar | None) -> Argument:
     """The value of a term, as part of a sync that is already recorded."""
     scope = here().scope
     if type(value) is Term:
-        for variable in scope.used_by(value):
-            fetch(variable)
-            variable.read = True
+        for name in sorted(value.symbols):
+            if scope.variables[name].known is None:
+                fetch(name)
+            scope.assign(name, "read", True)
     return scope.on_host(value)
 
 

@@ -13,13 +13,15 @@ from torch import Tensor
 
 from symshape._compat import core
 from symshape._effects import effect, question
-from symshape.layouts.layout import Layout
 from symshape.runtime.context import here
+from symshape.runtime.scope import Scope
 from symshape.runtime.sizes import Held, hold, learn, to_term
 from symshape.runtime.symbols import new_symbol
 from symshape.symbolic.intervals import ANYTHING, Interval
 from symshape.symbolic.terms import Dim, eq
 from symshape.tensors.tensor import Tracked, layout_of, memory_key
+
+SYMINTS = "symints"  # the topic for the symbols that stand for a tensor's entries
 
 
 class Count:
@@ -65,7 +67,7 @@ class _Entry:
     version: int
     dtype: torch.dtype
     range: Interval = ANYTHING  # of the whole memory, and so of every view
-    by_layout: dict[Hashable, Any] = field(default_factory=dict)
+    by_layout: dict[tuple[Hashable, int, Hashable], Any] = field(default_factory=dict)
 
 
 class _Entries(weakref.WeakKeyDictionary[Hashable, _Entry]):
@@ -81,8 +83,11 @@ def _entry(tensor: Tensor) -> _Entry:
     return found
 
 
-def _place(tensor: Tensor) -> Layout:
-    return tensor._layout if type(tensor) is Tracked else layout_of(tensor)
+def _place(tensor: Tensor) -> Hashable:
+    """Where it lies in its memory. A symbol's name may be taken again, and mean another."""
+    if type(tensor) is not Tracked or (scope := tensor._scope) is None:
+        return layout_of(tensor)
+    return tensor._layout, *(scope.variables[n].serial for n in sorted(tensor._layout.symbols))
 
 
 def recall(tensor: Tensor, topic: Hashable) -> Any:
@@ -97,6 +102,20 @@ def remember(tensor: Tensor, topic: Hashable, what: object) -> None:
 def forget(tensor: Tensor) -> None:
     if entries := here().scope.state[_Entries]:
         entries.pop(memory_key(tensor), None)
+
+
+def has_symbols(tensor: Tensor) -> bool:
+    """Whether what is known of it ties it to symbols, or would if they were made."""
+    return any(topic in (Count, Values, SYMINTS) for _, _, topic in _entry(tensor).by_layout)
+
+
+def hand_over(old: Scope, new: Scope) -> None:
+    """Give a new scope what is known of tensors, as far as it needs no symbols."""
+    entries = new.state[_Entries] = old.state.pop(_Entries, _Entries())
+    for entry in entries.values():
+        for key in [key for key in entry.by_layout if key[2] in (Count, Values, SYMINTS)]:
+            del entry.by_layout[key]
+    new.assign(None, "has_mirrors", old.has_mirrors)
 
 
 def describe(tensor: Tensor, values: Values, written: bool = False) -> None:
@@ -124,7 +143,7 @@ def values_of(tensor: Tensor) -> Values:
 
 
 @question
-def _noted_range(tensor: Tensor) -> Interval:
+def noted_range(tensor: Tensor) -> Interval:
     return _entry(tensor).range
 
 
@@ -134,7 +153,7 @@ def range_of(tensor: Tensor) -> Interval:
         return 0, 1
     if tensor.dtype.is_floating_point or tensor.dtype.is_complex:
         return ANYTHING
-    low, high = _noted_range(tensor)
+    low, high = noted_range(tensor)
     if tensor.dtype.itemsize == 1:
         limits = torch.iinfo(tensor.dtype)
         return max(low, limits.min), min(high, limits.max)

@@ -19,7 +19,7 @@ from torch import Tensor
 from symshape._compat import core
 from symshape._effects import effect, no_plan
 from symshape.layouts.layout import cases, dense
-from symshape.runtime.context import here
+from symshape.runtime.context import give_up, here, local
 from symshape.runtime.numbers.symint import to_symint
 from symshape.runtime.sizes import on_device, to_term
 from symshape.runtime.syncs import decide
@@ -50,6 +50,8 @@ def _twin(source: Tracked) -> Tracked:
 def link(copy: Tensor, source: Tracked, is_view: torch.SymBool) -> None:
     if type(copy) is Tracked:
         here().scope.state[_Links][copy._storage] = _Link(_twin(source), is_view)
+        if recording := local.recording:
+            recording.link(copy._storage, memory_key(source))
 
 
 def link_cases(copy: Tracked, source: Tracked, is_view: Sequence[Condition]) -> None:
@@ -57,6 +59,7 @@ def link_cases(copy: Tracked, source: Tracked, is_view: Sequence[Condition]) -> 
     either = any_of(*map(all_of, (when for when, _ in cases(layout_of(source))), is_view))
     if either is not False:
         no_plan()
+        give_up("it is a view at some sizes and a copy at others")
         _forked[copy._storage] = _Link(_twin(source), to_symint(either))
 
 
@@ -72,8 +75,15 @@ def has_links() -> bool:
     return bool(here().scope.state[_Links] or _forked)
 
 
+def is_linked(tensor: Tensor) -> bool:
+    links, memory = {**here().scope.state[_Links], **_forked}, memory_key(tensor)
+    return memory in links or any(memory_key(link.source) is memory for link in links.values())
+
+
 @effect
 def repeat_write(target: Tensor) -> None:
+    if recording := local.recording:
+        recording.note_write(memory_key(target))
     if has_links() and not pending.is_settling:
         _spread(memory_key(target), {**here().scope.state[_Links], **_forked})
 

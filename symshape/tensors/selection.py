@@ -21,15 +21,15 @@ def count_of(mask: Tensor) -> Count:
     found = known.recall(mask, Count)
     # Memory on the host can also change through numpy, unseen.
     copy = unwrap(mask).filled(0).clone() if is_free_to_read(mask) else None
-    if found is None or (copy is not None and not _same(found[1], copy)):
+    if found is None or not _same(found[1], copy):
         negated = known.values_of(mask).negation_of if found is None else None
         found = negated.negated() if negated else Count(layout_of(mask).numel), copy
         known.remember(mask, Count, found)
     return found[0]
 
 
-def _same(a: Tensor, b: Tensor) -> bool:
-    return a.shape != b.shape or torch.equal(a.bool(), b.bool())
+def _same(a: Tensor | None, b: Tensor | None) -> bool:
+    return a is None or b is None or a.shape != b.shape or torch.equal(a.bool(), b.bool())
 
 
 class Selection:

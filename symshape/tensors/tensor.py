@@ -16,7 +16,7 @@ from symshape._effects import effect, no_plan, question
 from symshape.backends.traits import backend_of
 from symshape.layouts import views
 from symshape.layouts.layout import Layout, Sizes, dense, is_ordered
-from symshape.runtime.context import here, local
+from symshape.runtime.context import active, here, local
 from symshape.runtime.host_ints import as_host_int, faces_the_program
 from symshape.runtime.numbers.symint import to_symint
 from symshape.runtime.numbers.wrappers import SymNumber
@@ -53,7 +53,7 @@ def _taking_a_tuple(method: Func) -> Func:
 
     @functools.wraps(method)
     def call(self: Tensor, *sizes: Argument, **options: Argument) -> Tensor:
-        if len(sizes) > 1 and isinstance(sizes[0], SymNumber):
+        if len(sizes) > 1 and isinstance(sizes[0], SymNumber) and not active():
             return method(self, sizes, **options)
         return method(self, *sizes, **options)
 
@@ -68,14 +68,11 @@ class GradTracked(Reentrant):
     """A plain tensor in all but class, whose gradient will pass through a dynamic op."""
 
 
-class Tracked(Reentrant):
-    """A layout over a shared ``Storage``."""
+class Shaped(Reentrant):
+    """A tensor whose layout is kept in Python."""
 
     _layout: Layout
-    _storage: Storage
-    _handles: list[Handle] | None
     _shape: torch.Size | None
-    _strides: list[int] | None  # as C++ gets them
 
     @classmethod
     @never_compiled
@@ -135,6 +132,14 @@ class Tracked(Reentrant):
         return bool(contiguity(self, memory_format))
 
 
+class Tracked(Shaped):
+    """A layout over a shared ``Storage``."""
+
+    _storage: Storage
+    _handles: list[Handle] | None
+    _strides: list[int] | None  # as C++ gets them
+
+
 def format_order(memory_format: torch.memory_format, rank: int) -> tuple[int, ...] | None:
     """The dimensions of a memory format from outermost to innermost, if it suits the rank."""
     order = _CHANNELS_LAST.get(memory_format, tuple(range(rank)))
@@ -142,7 +147,7 @@ def format_order(memory_format: torch.memory_format, rank: int) -> tuple[int, ..
 
 
 def contiguity(
-    tensor: Tracked, memory_format: torch.memory_format = torch.contiguous_format
+    tensor: Shaped, memory_format: torch.memory_format = torch.contiguous_format
 ) -> bool | torch.SymBool:
     """A bool, or a ``SymBool`` if it turns on a size having one particular value above 1."""
     layout, scope = tensor._layout, tensor._scope
@@ -194,7 +199,7 @@ def scope_of(tensor: object) -> Scope | None:
 
 def is_dynamic(tensor: object) -> bool:
     """Whether any of its sizes is symbolic."""
-    if type(tensor) is Tracked:
+    if isinstance(tensor, Shaped):
         return tensor._layout.is_dynamic
     return in_func_transform() and _wraps_tracked(tensor) and _wrapped_layout(tensor).is_dynamic  # type: ignore[arg-type]
 
@@ -228,7 +233,7 @@ _static_layout = functools.lru_cache(maxsize=1 << 12)(Layout)
 
 def layout_of(tensor: Tensor) -> Layout:
     """The layout that eager would report, in the running op's names."""
-    if type(tensor) is Tracked:
+    if isinstance(tensor, Shaped):
         scope = tensor._scope
         if scope is None or scope is local.context.scope:  # type: ignore[union-attr]
             return tensor._layout

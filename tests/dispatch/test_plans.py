@@ -8,7 +8,7 @@ import torch.nn.functional as F
 
 import symshape
 from symshape.dispatch import plans
-from tests.support import assert_matches_eager, plans_at_once, unplanned_ops, xla_counts
+from tests.support import assert_matches_eager, plans_at_once, unfollowed, unplanned_ops, xla_counts
 
 pytestmark = pytest.mark.core
 
@@ -33,7 +33,7 @@ def layer(x, weight):
 def test_a_warm_step_runs_no_rule_but_the_one_that_makes_a_symbol(x):
     weight = torch.randn(3, 2).to(x.device).requires_grad_()
     for data in (x, x + 8, x + 20):
-        with unplanned_ops() as names, symshape.track(padding="bound"):
+        with unplanned_ops() as names, unfollowed(), symshape.track(padding="bound"):
             grad = layer(data, weight)
         plain = weight.detach().cpu().requires_grad_()
         torch.testing.assert_close(grad.cpu(), layer(data.cpu(), plain))

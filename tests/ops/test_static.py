@@ -36,7 +36,7 @@ def test_an_optimizer_s_arithmetic_is_never_dispatched(device, monkeypatch):
         return dispatch(mode, op, *rest)
 
     monkeypatch.setattr(DispatchMode, "__torch_dispatch__", noting)
-    with symshape.track():
+    with symshape.track(padding="exact"):  # with which no call is followed
         found = train(device)
     torch.testing.assert_close(found.cpu(), train("cpu"))
     assert "sin" in seen and not seen & {"lerp_", "addcmul_", "addcdiv_", "mul_", "sqrt"}

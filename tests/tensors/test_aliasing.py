@@ -107,8 +107,8 @@ def test_a_static_model_compiles_once_executes_once_and_adds_no_gather():
         with xla_counts() as counts:
             with track():
                 loss = model(x).transpose(0, 1)[1:].square().mean()
-            assert type(loss) is torch.Tensor
             loss.backward()
+            assert type(loss) is torch.Tensor
             grads = [parameter.grad for parameter in model.parameters()]
             assert {type(grad) for grad in grads} == {torch.Tensor}
             assert "gather" not in torch_xla._XLAC._get_xla_tensors_hlo(grads)

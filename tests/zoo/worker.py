@@ -12,8 +12,8 @@ from torch.utils._pytree import tree_leaves
 from torch_xla.debug import metrics
 
 import symshape
-from symshape.auto import places
 from symshape.runtime.log.source import Site
+from symshape.steps.auto import call_sites
 from tests.workers import serve
 from tests.zoo.catalogue import LOOPS
 from tests.zoo.oracle import difference
@@ -47,7 +47,7 @@ def check(name):
         metrics.clear_all()
         found.append([x.detach() for x in tree_leaves(results)])
 
-    places._places.clear()  # models share the loop's lines, and must not learn from one another
+    call_sites._places.clear()  # models share the loop's lines, and must not learn from one another
     metrics.clear_all()
     try:
         with symshape.track(auto=True) as trace:

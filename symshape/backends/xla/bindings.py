@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import importlib
 import inspect
 import os
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
 import torch
@@ -63,28 +62,6 @@ def renewed_if_token(value: Argument) -> Argument:
     return _binding("_get_all_reduce_token")(default_device()) if is_token else value
 
 
-def keep_if_token(value: Argument) -> None:
-    """The next collective is to follow the one that gave ``value``."""
-    if isinstance(value, _binding("IrValue")):  # type: ignore[arg-type]
-        _binding("_set_all_reduce_token")(default_device(), value)
-
-
-def has_replicas() -> bool:
-    return is_in_use() and private("torch_xla.runtime", "world_size")() > 1
-
-
-@contextlib.contextmanager
-def lazily() -> Iterator[None]:
-    """With torch_xla's eager mode off, in which each op would run by itself."""
-    if is_eager := is_imported() and _binding("_get_use_eager_mode")():
-        _binding("_set_use_eager_mode")(False)
-    try:
-        yield
-    finally:
-        if is_eager:
-            _binding("_set_use_eager_mode")(True)
-
-
 def replace_tensors(data: Argument, chosen: Func, replace: Func) -> Argument:
     """A copy of any nest of objects, walked as ``xm.save`` walks it."""
     arena = private("torch_xla.core.xla_model", "ToXlaTensorArena")
@@ -97,6 +74,53 @@ def builder() -> Any:
 
 def run_computation(name: str, operands: Sequence[torch.Tensor], computation: Op) -> Result:
     return _binding("_xla_user_computation")(f"symshape::{name}", operands, computation)
+
+
+def takes_tensors(binding: object) -> bool:
+    """Whether it is one of the functions in ``BINDINGS`` that may be given a tensor."""
+    return inspect.isbuiltin(binding) and "Tensor" in (binding.__doc__ or "").partition("->")[0]
+
+
+def takes_computations() -> bool:
+    """Whether ready-made computations give what their ops would, under torch_xla's settings."""
+    if NARROWS_FLOATS or HAS_32_BIT_LONGS or _binding("_get_use_eager_mode")():
+        return False
+    return not _is_set("XLA_USE_SPMD")
+
+
+def indexed(device: torch.device) -> torch.device:
+    return torch.device(default_device()) if device.index is None else device
+
+
+def precision() -> str:
+    return _binding("_xla_get_mat_mul_precision")()
+
+
+def upload(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
+    """Its value stays out of the graph, even if it is a 0 or a 1 of no dimensions."""
+    return _binding("_xla_tensors_from_aten")([tensor], [str(device)])[0]
+
+
+def blank(shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
+    """A parameter for ``lower``, with no data."""
+    return builder().create_placeholder_tensor(tuple(shape), dtype)
+
+
+def seed_as_tensor(device: str) -> torch.Tensor:
+    return _binding("_get_base_seed_as_tensor")(device)
+
+
+def lower(results: list[torch.Tensor], given: Sequence[torch.Tensor]) -> tuple[Op, list, list[int]]:
+    """A computation of ``results``, its parameters, and where ``given`` are among those, or -1.
+
+    The others are tensors that the ops were given, and numbers other than 0, 1 and -1.
+    """
+    context = _binding("lowering.LoweringContext")("stretch")
+    context.build(results)
+    values = context.device_parameter_id_tensor_mapping()
+    computation = builder().computation_from_module_proto("stretch", context.hlo())
+    places = list(map(context.tensor_parameter_id, given))
+    return computation, [values[at] for at in range(len(values))], places
 
 
 def lowered(function: Func, shapes: Sequence[Argument]) -> tuple[Func, list[Argument]]:
@@ -183,20 +207,6 @@ def set_random_seed(seed: int | None, device: str = "") -> None:
         _binding("_xla_set_rng_seed")(seed, device)
 
 
-def is_drawn_from(seed: int, later: int) -> bool:
-    """Whether fewer than 1,024 random ops lead from one seed to the other.
-
-    Each takes a seed to ``factor * seed + term``. A run of 2**n ops flips bit n and none below it,
-    so the low ten bits tell which runs to take.
-    """
-    factor, term = 214013, 2531011
-    for bit in range(10):
-        if (seed ^ later) >> bit & 1:
-            seed = (factor * seed + term) % 2**64
-        factor, term = factor * factor % 2**64, (factor + 1) * term % 2**64
-    return seed == later
-
-
 def host_runs() -> int:
     """A count that rises whenever torch_xla fetches an op's operands to run it on the host."""
     return _binding("_xla_counter_value")("xla::_to_cpu") or 0
@@ -205,41 +215,6 @@ def host_runs() -> int:
 def scalar_reads() -> int:
     """How many of those were for ``.item()``, in Python or inside a kernel."""
     return _binding("_xla_counter_value")("aten::_local_scalar_dense") or 0
-
-
-def fallback_count() -> int:
-    """How many ops torch_xla has run on the host so far."""
-    if not is_in_use():
-        return 0
-    names = (name for name in _binding("_xla_counter_names")() if name.startswith("aten::"))
-    return sum(
-        _binding("_xla_counter_value")(name) for name in names if "_local_scalar" not in name
-    )
-
-
-def compiled(module: torch.fx.GraphModule, examples: Sequence[torch.Tensor]) -> Func:
-    """``module`` through the bridge of the ``openxla`` backend, with no dynamo in front of it."""
-    # The bridge tells inputs apart by their device buffers, which clones and equal scalars share.
-    blanks = [torch.zeros(x.shape or (1,), dtype=x.dtype).to(x.device) for x in examples]
-
-    def computed(*inputs: torch.Tensor) -> list[torch.Tensor]:
-        # It loses its place among outputs that repeat, or that are data rather than computed.
-        return [output.unsqueeze(0).squeeze(0).clone() for output in module(*inputs)]
-
-    computed.xla_args = [b if x.ndim else b.reshape(()).clone() for b, x in zip(blanks, examples)]  # type: ignore[attr-defined]
-    computed.parameters = tuple  # type: ignore[attr-defined]
-    seed = random_seed()
-    with torch.no_grad(), lazily():
-        run = private("torch_xla._dynamo.dynamo_bridge", "extract_internal")(computed)
-    set_random_seed(seed)
-    computed.xla_args = None  # type: ignore[attr-defined]
-
-    def call(*inputs: torch.Tensor) -> Sequence[torch.Tensor]:
-        with lazily():
-            results = run(*inputs)
-        return [results] if isinstance(results, torch.Tensor) else results
-
-    return call
 
 
 def compile_counts() -> tuple[int, int]:

@@ -1,6 +1,6 @@
 """Kernels written with XLA's builder, where torch_xla's own are inexact or unsafe.
 
-Each is a ``torch.library`` op, so that a mode beneath tracking sees it and ``capture`` records it.
+Each is a ``torch.library`` op, so that a mode beneath tracking sees it and can record it.
 """
 
 from __future__ import annotations

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 import torch
 
 from symshape.backends.xla import bindings as xla
+from symshape.backends.xla import seeds
 
 
 @dataclass
@@ -83,7 +84,9 @@ class _Seeds(threading.local):
                 xla.set_random_seed(seed, device)
 
     def _leads_to(self, seed: int | None, later: int | None) -> bool:
-        return seed is not None and later is not None and xla.is_drawn_from(seed, later)
+        return (
+            seed is not None and later is not None and seeds.draws_between(seed, later) is not None
+        )
 
 
 _seeds = _Seeds()

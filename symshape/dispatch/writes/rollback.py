@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -19,7 +20,7 @@ from symshape.backends.traits import backend_of
 from symshape.dispatch.call import Call
 from symshape.dispatch.overloads import written_by
 from symshape.runtime.checks import Pending, undo_on_failure
-from symshape.runtime.context import here
+from symshape.runtime.context import here, settle
 from symshape.tensors import known
 from symshape.tensors.padded.value import fit
 from symshape.tensors.tensor import Tracked, layout_of, store, tracked, unwrap
@@ -27,9 +28,7 @@ from symshape.tensors.tensor import Tracked, layout_of, store, tracked, unwrap
 
 @question
 def is_needed() -> bool:
-    """A replay commits nothing before it has read its flag."""
-    context = here()
-    return bool(context.state[Pending].flags) and not context.is_recorded
+    return bool(here().state[Pending])
 
 
 def guarded(call: Call, write: Callable[[Call], Result]) -> Result:
@@ -37,6 +36,7 @@ def guarded(call: Call, write: Callable[[Call], Result]) -> Result:
     info = call.info
     if info.is_composite or torch.Tag.inplace_view in info.op.tags:
         return write(call)
+    settle()  # for a write on the host, which is not put off
     targets = filter(_may_outlast, written_by(info, call.args, call.kwargs))
     before = [(target, layout_of(target), unwrap(target).data.clone()) for target in targets]
     result = write(call)
@@ -66,9 +66,17 @@ def _restore(target: Tensor, old: Tensor) -> None:
     known.forget(target)
 
 
+class OldGradient(NamedTuple):
+    leaf: Tensor
+    grad: Tensor | None
+
+    def __call__(self) -> None:
+        self.leaf.grad = self.grad
+
+
 @effect
 def note_gradient() -> None:
     """If autograd is about to set a leaf's ``.grad``, see that a failure sets it back."""
     leaf = getattr(core.current_autograd_node(), "variable", None)
     if leaf is not None and is_needed():
-        undo_on_failure(functools.partial(setattr, leaf, "grad", leaf.grad))
+        undo_on_failure(OldGradient(leaf, leaf.grad))

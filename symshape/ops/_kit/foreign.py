@@ -45,11 +45,8 @@ def call_on_plain(func: Func, args: Args, targets: Sequence[Tensor] = ()) -> Res
             return unwrap(value).data if isinstance(value, Tensor) else value
 
         given = map_values(plain, args)
-    if recording := here().recording:
-        result = recording.call(func, given)
-    else:
-        with unobserved():
-            result = func(*given)
+    with unobserved():
+        result = func(*given)
     for target in targets:
         write_back(target, copies[id(target)])
     return result

@@ -94,7 +94,8 @@ def _source(tensor: Tensor) -> Tensor:
     data = unwrap(tensor).data
     # Work that is still pending has been traced at the true size, and compiles whatever is done.
     is_ready = backend_of(data.device).compiles_per_shape and not xla.is_pending(data)
-    if is_ready and not is_dynamic(tensor) and not here().options.strict:
-        sync("padding a tensor that is on the device")
+    options = here().options
+    if is_ready and not is_dynamic(tensor) and (options.capture or not options.strict):
+        sync("padding a tensor that is on the device", is_routine=True)
         return primitives.download(data)
     return data

@@ -23,7 +23,7 @@ from symshape.tensors.tensor import is_dynamic, unwrap
 def as_symints(x: Tensor, cause: str) -> list[int]:
     """A ``SymInt`` for each entry of an integer tensor of static size, in row-major order."""
     with untracked():
-        found = known.recall(x, "symints")
+        found = known.recall(x, known.SYMINTS)
         if found is not None and not is_free_to_read(x):
             return [to_symint(held.value) for held in found]
         values = known.values_of(x)
@@ -38,7 +38,7 @@ def as_symints(x: Tensor, cause: str) -> list[int]:
             entries = [new_symbol(one, cause, meaning, *known.range_of(x)) for one in data.unbind()]
             if values.total is not None:
                 learn(eq(terms.total(entries), to_term(values.total)))
-        known.remember(x, "symints", [hold(entry) for entry in entries])
+        known.remember(x, known.SYMINTS, [hold(entry) for entry in entries])
         return [to_symint(entry) for entry in entries]
 
 

@@ -16,7 +16,7 @@ from symshape.ops._kit.buffers import at_capacity, cut_to
 from symshape.ops._kit.true_size import read_to_host
 from symshape.runtime.capacity import bucket, capacity_of
 from symshape.runtime.checks import require
-from symshape.runtime.context import here, untracked
+from symshape.runtime.context import give_up, here, untracked
 from symshape.runtime.log.records import Variable
 from symshape.runtime.numbers.symint import to_symint
 from symshape.runtime.sizes import Held, Size, hold, to_term
@@ -27,6 +27,7 @@ from symshape.tensors.tensor import is_dynamic
 
 def on_host(counts: Tensor) -> Tensor:
     """Lengths or batch sizes as a plain tensor, which they mostly are."""
+    give_up("it packs sequences, by lengths that the host reads")
     is_plain = counts.is_cpu and not is_dynamic(counts)
     return counts if is_plain else read_to_host(counts, "the lengths of packed sequences")
 

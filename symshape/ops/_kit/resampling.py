@@ -12,6 +12,7 @@ from torch import Tensor
 from symshape._compat.core import OpOverload
 from symshape._compat.transforms import unobserved
 from symshape.backends import traits
+from symshape.backends.primitives import constant
 from symshape.ops._kit import taps
 from symshape.ops._kit.dtypes import widened
 from symshape.ops._kit.taps import Axis, Taps
@@ -54,7 +55,7 @@ class _Resize(NamedTuple):
 def _uploaded_taps(resize: _Resize, where: torch.device) -> Taps:
     with unobserved(), torch.inference_mode(False):
         found = resize.taps(traits.CPU)
-        return Taps._make(part if part is None else part.to(where) for part in found)
+        return Taps._make(part if part is None else constant(part.to(where)) for part in found)
 
 
 def _applied(data: Tensor, dim: int, found: Taps, length: int, transposed: bool) -> Tensor:

@@ -13,10 +13,12 @@ from symshape._compat.names import Unavailable
 from symshape._compat.transforms import is_differentiated
 from symshape.dispatch import fallback, mirrors
 from symshape.dispatch.modes import track_backward_from
-from symshape.runtime.context import here, untracked
+from symshape.runtime.context import give_up, here, untracked
 from symshape.runtime.syncs import sync
 from symshape.symbolic import terms
 from symshape.tensors.tensor import layout_of
+
+BRANCH = "bool(tensor)"  # as the cause of a sync
 
 
 class Boundary(torch.autograd.Function):
@@ -65,8 +67,9 @@ def read_to_host(x: Tensor, cause: str) -> Tensor:
     """A copy on the host that has no gradient. That is a sync, unless the host has it already."""
     with untracked():
         mirror = mirrors.on_host(x)
+    give_up(f"it reads a tensor, for {cause}")
     if mirror is None:
-        sync(cause, on_host=x.is_cpu)
+        sync(cause, on_host=x.is_cpu, is_routine=cause == BRANCH)
     elif not x.is_cpu:  # where it may have been changed through numpy since
         return mirror
     return _copy(x, to_host=True)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import weakref
 from collections.abc import Iterable, Iterator
 
 import torch
@@ -10,9 +11,7 @@ from torch import Tensor
 
 from symshape._compat.core import Args, Argument, Ctx, Func, Result
 from symshape._compat.hooks import hook
-from symshape.backends.traits import CPU
 from symshape.backends.xla import bindings as xla
-from symshape.runtime.context import active, refusal, using
 from symshape.tensors.tensor import is_dynamic
 
 
@@ -25,15 +24,8 @@ class _Seed:
 
     @staticmethod
     def set_rng_state(seed: int | None) -> None:
-        if seed == xla.random_seed():
-            return
-        if (context := active()) and context.is_recorded:
-            with using():
-                raise refusal(
-                    "recomputes a checkpoint after random ops, whose state capture cannot record "
-                    "on XLA.\nUse symshape.track, or leave the checkpoint out."
-                )
-        xla.set_random_seed(seed)
+        if seed != xla.random_seed():
+            xla.set_random_seed(seed)
 
 
 @hook("torch.utils.checkpoint", "_get_device_module")
@@ -66,10 +58,12 @@ class _Detached(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Ctx, anchor: Tensor, x: Tensor) -> Tensor:
-        return x.detach()
+        ctx.result = weakref.ref(result := x.detach())
+        return result
 
     @staticmethod
     def backward(ctx: Ctx, grad: Tensor) -> tuple[None, None]:
+        ctx.result().grad = grad
         return None, None
 
 
@@ -81,8 +75,6 @@ def detach_inputs(func: Func, inputs: Args) -> Args:
         if not (is_dynamic(x) and x.requires_grad):
             return x
         with torch.enable_grad():
-            x = _Detached.apply(torch.zeros((), device=CPU, requires_grad=True), x.detach())
-        x.retain_grad()
-        return x
+            return _Detached.apply(x.new_zeros((), requires_grad=True), x.detach())
 
     return tuple(map(one, func(inputs)))

@@ -31,11 +31,6 @@ _FUNCTIONAL = (
 def collective(op: OpOverload, *args: Argument, **kwargs: Argument) -> Result:
     """Their schemas do not say what they write. Unless ops build a graph, that happens later."""
     tensors = tensors_in(args)
-    if here().is_recorded:
-        raise refusal(
-            f"calls {op}, which capture cannot record.\n"
-            "Use torch_xla's own collectives, or call it outside the function."
-        )
     if tensors and backend_of(tensors[0].device).compiles_per_shape:
         require_static(args, str(op))
         read_checks()  # so that a failure here reaches no other rank's weights
@@ -56,7 +51,5 @@ def collective(op: OpOverload, *args: Argument, **kwargs: Argument) -> Result:
 def functional_collective(op: OpOverload, *args: Argument, **kwargs: Argument) -> Result:
     if backend_of(tensors_in(args)[0].device).compiles_per_shape:
         require_static(args, str(op))
-    if recording := here().recording:
-        recording.note_collective()
     read_checks()
     return NotImplemented

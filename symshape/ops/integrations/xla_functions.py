@@ -19,7 +19,7 @@ from symshape.dispatch.registry import unseen
 from symshape.ops._kit.foreign import call_on_plain, require_static, write_back
 from symshape.ops._kit.true_size import plain_copy
 from symshape.runtime.checks import read_checks
-from symshape.runtime.context import here, is_tracking, untracked
+from symshape.runtime.context import is_tracking, untracked
 from symshape.runtime.syncs import sync
 from symshape.tensors.tensor import Reentrant, Tracked, is_forgotten_view, layout_of, unwrap
 
@@ -65,8 +65,6 @@ def _spelt(func: Func) -> str:
 @unseen(xla.BINDINGS, *_COMMITTING)
 def committing(func: Func, *args: Argument) -> Result:
     require_static(args, _spelt(func))
-    if (recording := here().recording) and "optimizer" not in func.__name__:
-        recording.note_collective()
     read_checks()
     args = tuple(map(xla.renewed_if_token, args))  # a read launches the work that it stood for
     return call_on_plain(func, args, tensors_in([args[at] for at in _COMMITTING[func.__name__]]))

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import dataclasses
 import itertools
 import weakref
+from collections.abc import Hashable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -36,17 +38,16 @@ class Variable:
     handle: weakref.ref[Any] | None = None
     serial: int = field(default_factory=lambda: next(_serials))
 
-    def again(self, value: torch.Tensor) -> Variable:
-        """The variable that the same op makes in a replay."""
-        return Variable(
-            value,
-            self.op,
-            self.meaning,
-            self.site,
-            self.bounds,
-            capacity=self.capacity,
-            is_real=self.is_real,
-        )
+    def again(self, value: Any = None, site: Site | None = None) -> Variable:
+        """The variable that the same op makes on another step."""
+        changes = {"value": value, "site": site or self.site, "serial": next(_serials)}
+        return dataclasses.replace(self, handle=None, **changes)  # type: ignore[arg-type]
+
+    @property
+    def kind(self) -> Hashable:
+        """All that a rule may turn on, apart from its value and the facts about it."""
+        flags = self.exact, self.read, self.from_host, self.is_auto, self.known is None
+        return flags, None if self.exact else self.capacity, self.value.device
 
     def describe(self, name: str) -> str:
         return f"{name} is {self.meaning} at {self.site} ({within(name, self.bounds)})."
@@ -69,6 +70,9 @@ class Event:
     dtype: torch.dtype
     buffer: tuple[int, ...] | None  # the padded shape, or None for a view
     known: dict[str, int | None]  # the symbols' values then, since a loop reuses their names
+
+    def again(self, variables: dict[str, Variable]) -> Event:
+        return dataclasses.replace(self, known={n: variables[n].known for n in self.known})
 
 
 @dataclass(eq=False)
@@ -134,6 +138,18 @@ class CheckRecord:
 
     def __str__(self) -> str:
         return f"{self.site}: {self.message}{_times(self.count)}"
+
+
+@dataclass(frozen=True)
+class DepartureRecord:
+    """The steps that left the tape at one line, for one cause."""
+
+    site: Site
+    cause: str
+    count: int = 1
+
+    def __str__(self) -> str:
+        return f"{self.site}: {self.cause}{_times(self.count)}"
 
 
 def _times(count: int) -> str:

@@ -45,8 +45,7 @@ _REMEDIES = {
     "out=": "Leave out= out, and use the op's result.",
 }
 WHILE_CAPTURING = (
-    "\nA replay cannot read. Return the tensor and read it outside, or let such calls run under "
-    "track with capture(strict=False)."
+    "\nReturn the tensor and read it outside, or allow reads with capture(strict=False)."
 )
 ON_THE_HOST = " on the host"  # ends the cause for an op that the device does not have
 _NO_KERNEL = "The device has no kernel for these arguments. Write it with other ops."

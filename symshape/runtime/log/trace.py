@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 from symshape.runtime.log import remedies
 from symshape.runtime.log.records import (
     CheckRecord,
+    DepartureRecord,
     RecompileRecord,
     Step,
     SymbolRecord,
@@ -35,6 +36,20 @@ class Totals:
     is_predicted: bool
 
 
+@dataclasses.dataclass
+class Following:
+    """How many steps ran on a device that is followed, and how those fared."""
+
+    steps: int = 0
+    followed: int = 0
+    departures: collections.Counter[tuple[Site, str]] = dataclasses.field(
+        default_factory=collections.Counter
+    )
+
+    def records(self) -> list[DepartureRecord]:
+        return [DepartureRecord(*key, count) for key, count in self.departures.most_common()]
+
+
 class Trace:
     """The symbols, syncs, recompiles and checks of a ``track`` block, grouped by source line."""
 
@@ -50,6 +65,7 @@ class Trace:
         self._in_this_step: set[tuple[Site, str]] = set()  # keys of recompiles
         self._on_host: set[tuple[Site, str]] = set()  # syncs that read only the host's tensors
         self._checks: dict[Site, CheckRecord] = {}
+        self._following = Following()
 
     @property
     def symbols(self) -> Sequence[SymbolRecord]:
@@ -138,6 +154,12 @@ class Recorder:
                 trace._recompiles[key] = dataclasses.replace(record, steps=steps)
             trace._in_this_step.clear()
 
+    def step_ended(self, departure: tuple[Site, str] | None) -> None:
+        for trace in self.traces:
+            trace._following.steps += 1
+            trace._following.followed += departure is None
+            trace._following.departures.update([departure] if departure else [])
+
     def check(self, site: Site, message: str) -> None:
         for trace in self.traces:
             count = trace._checks[site].count if site in trace._checks else 0
@@ -165,6 +187,10 @@ def compiles_by_step(trace: Trace) -> list[int]:
 
 def totals(trace: Trace) -> Totals:
     return Totals(trace._steps, trace._all_compiles, trace._is_predicted)
+
+
+def following(trace: Trace) -> Following:
+    return trace._following
 
 
 def has_ended(trace: Trace) -> bool:

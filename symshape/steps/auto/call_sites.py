@@ -1,0 +1,137 @@
+"""Places in a program, and what each was given on the steps before.
+
+One line meets many shapes within a step, and that is no variation. So a place is a whole stack of
+calls, with the module that is running, and how often the step has been there already.
+"""
+
+from __future__ import annotations
+
+import array
+import collections
+import os
+import threading
+from collections.abc import Hashable, Sequence
+from types import CodeType, FrameType
+from typing import NamedTuple
+
+import torch
+
+from symshape._compat import core
+
+_MOST_PLACES = 1 << 15
+_MOST_CODES = 2048
+_MOST_VISITS = 1024  # of one stack in one step; later ones are not followed
+
+_TORCH = os.path.dirname(torch.__file__)
+# They walk over parameters, whose shapes shift along as some have a gradient and some do not.
+_OVER_PARAMETERS = tuple(
+    os.path.join(_TORCH, *path) for path in (["optim"], ["nn", "utils", "clip_grad"])
+)
+
+
+class Slot:
+    """One number that a place is given: an argument, or the size of a dimension."""
+
+    __slots__ = ("bound", "history", "largest", "value", "varies")
+
+    def __init__(self) -> None:
+        self.value: int | None = None
+        self.bound: int | None = None  # its upper bound, if it was symbolic already
+        self.largest = self.history = 0
+        self.varies = False
+
+    def observe(self, value: int, bound: int | None = None) -> bool:
+        """Take this step's value. Whether it needs a symbol of its own, now and from now on.
+
+        One that is symbolic already needs it only if its bound creeps, as that of ``u0 + k`` does.
+        0, 1 and -1 never get one: eager gives them meanings of their own.
+        """
+        if bound is None:
+            self.varies |= self.value not in (None, value)
+        elif self.bound not in (None, bound):
+            self.varies |= 2 * max(bound, self.bound) < 3 * min(bound, self.bound)
+        if value != self.value:  # a call that is followed is seen only if it has a symbol
+            self.largest, self.history = max(self.largest, abs(value)), hash((self.history, value))
+        self.value, self.bound = value, bound
+        return self.varies and abs(value) > 1
+
+
+class Place:
+    __slots__ = ("after", "changes", "signature", "slots")
+
+    def __init__(self) -> None:
+        self.slots: dict[Hashable, Slot] = collections.defaultdict(Slot)
+        self.signature: tuple[Hashable, ...] | None = None  # what a compiler saw of its last call
+        self.changes = 0  # of that signature
+        self.after = 0  # the place that came before it then
+
+
+_places: collections.OrderedDict[int, Place] = collections.OrderedDict()  # the least recent first
+_lock = threading.Lock()
+
+
+_codes: dict[int, tuple[CodeType, Sequence[int]]] = {}  # by id, since hashing code is slow
+
+
+def _calls_in(code: CodeType) -> Sequence[int]:
+    """For each instruction, a hash of where its text is, which specializing does not change."""
+    found = _codes.get(id(code))
+    if found is None:
+        if len(_codes) >= _MOST_CODES:
+            _codes.clear()
+        positions = (
+            code.co_positions() if hasattr(code, "co_positions") else range(len(code.co_code))
+        )
+        where = code.co_filename, code.co_firstlineno
+        found = _codes[id(code)] = code, array.array("q", (hash((where, at)) for at in positions))
+    return found[1]
+
+
+class Visit(NamedTuple):
+    key: int
+    place: Place
+    may_vary: bool
+    stack: int
+    number: int  # of visits to that in the step
+
+
+class Visits:
+    """Counts the visits of one step. Frames from ``base`` down, outside the block, do not count."""
+
+    def __init__(self, base: FrameType | None) -> None:
+        self.base = id(base)  # the frame itself would keep its tensors alive
+        self.counts: dict[int, int] = {}
+
+    def visit(self, name: str, where: torch.device, frame: FrameType | None) -> Visit | None:
+        """The place from which ``frame`` is calling the function ``name``."""
+        parts: list[object] = [name, where.type]
+        may_vary = needs_module = True
+        while frame is not None and id(frame) != self.base:
+            code = frame.f_code
+            parts.append(_calls_in(code)[frame.f_lasti // 2])
+            if code is core.MODULE_CALL:
+                # One with no parts, such as a loss, is often made anew on each step.
+                if needs_module and core.has_parts(module := frame.f_locals["self"]):
+                    parts.append(id(module))
+                    needs_module = False
+            elif code is core.MODULE_APPLY:
+                return None
+            elif code.co_filename.startswith(_OVER_PARAMETERS):
+                may_vary = False
+            frame = frame.f_back
+        stack = hash(tuple(parts))
+        count = self.counts[stack] = self.counts.get(stack, 0) + 1
+        if len(self.counts) > _MOST_PLACES:
+            self.counts.clear()
+        if count > _MOST_VISITS:
+            return None
+        key = hash((stack, count))
+        return Visit(key, _place(key), may_vary, stack, count)
+
+
+def _place(key: int) -> Place:
+    with _lock:
+        place = _places[key] = _places.pop(key) if key in _places else Place()
+        if len(_places) > _MOST_PLACES:
+            _places.popitem(last=False)
+    return place

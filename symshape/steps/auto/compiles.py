@@ -1,0 +1,211 @@
+"""Where steps end, and what made a step's graph differ from the last one's.
+
+Each call is compared with the last at its place. A difference that was not handed down by an
+operand is a suspect, and the suspects are recorded if the graph does turn out to be new.
+"""
+
+from __future__ import annotations
+
+import collections
+import functools
+import itertools
+import operator
+import re
+from collections.abc import Hashable
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.utils.weak import WeakIdKeyDictionary
+
+from symshape._compat import core
+from symshape._compat.core import Args, Argument, Result
+from symshape._compat.trees import leaves, tensors_in
+from symshape.backends.xla import bindings as xla
+from symshape.runtime.context import current_site, here
+from symshape.runtime.log.records import RecompileRecord
+from symshape.runtime.log.remedies import LEFT_ALONE, OTHER_PATH, SETTLES, STAYS, USE_AUTO
+from symshape.runtime.log.source import NOWHERE, Site
+from symshape.runtime.numbers.wrappers import SYMBOLIC
+from symshape.steps.auto.call_sites import Visit
+from symshape.symbolic.terms import Term
+from symshape.tensors.tensor import Tracked
+
+_WARM_UP = 2  # changes at a place, after which a symbol has reached it if one can
+_MOST_GRAPHS = 1024
+_MOST_PROGRAMS = 256
+
+# They add nothing to a graph, so reading a result after the last step predicts no compile.
+_READS = {"item", "tolist", "cpu", "__bool__", "__int__", "__float__", "__format__", "__repr__"}
+
+# XLA passes their numbers as data, so only 0, 1 and -1 are compiled in.
+_ARITHMETIC = re.compile(
+    r"_*[ri]?(add|sub|mul|(true_?|floor_?)?div(ide)?|mod|remainder|pow|[gl][te]|eq|ne"
+    r"|clamp.*|(masked_)?fill|where)_*"
+)
+
+_UNSEEN = RecompileRecord(
+    NOWHERE,
+    "the graph is new, though no op is",
+    "XLA's graph also depends on which tensors are still alive, and on which numbers are equal.",
+)
+
+
+@dataclass
+class Program:
+    """What is known of the blocks that one line opens."""
+
+    had_accelerator: bool = False  # in the last of them
+    calls_sync: bool = False
+    graphs: collections.OrderedDict[int, None] = field(default_factory=collections.OrderedDict)
+
+
+@functools.lru_cache(maxsize=_MOST_PROGRAMS)
+def program_at(site: Site) -> Program:
+    return Program()
+
+
+class _Shape(NamedTuple):
+    """A tensor as a compiler sees it."""
+
+    dtype: torch.dtype
+    capacities: tuple[float, ...]
+    is_dynamic: bool
+
+    def __str__(self) -> str:
+        return f"{str(self.dtype).removeprefix('torch.')}{list(self.capacities)}"
+
+
+def _seen(value: Argument, is_arithmetic: bool) -> Hashable:
+    if isinstance(value, Tensor):
+        return _shape(value)
+    if type(value) is slice:
+        return tuple(_seen(part, False) for part in (value.start, value.stop, value.step))
+    if isinstance(value, SYMBOLIC):
+        return "a symbol"
+    if type(value) is float or (type(value) is int and is_arithmetic):
+        return value if value in (0, 1, -1) else "another number"
+    return value if isinstance(value, int | str | torch.dtype) else None
+
+
+def _shape(x: Tensor) -> _Shape:
+    if type(x) is Tracked and x._scope is None:
+        return _Shape(x.dtype, x._layout.sizes, False)
+    if type(x) is not Tracked or x._scope is None:
+        return _Shape(
+            x.dtype, () if core.has_symbolic_sizes(x) or x.is_nested else tuple(x.shape), False
+        )
+    scope, by_value = x._scope, here().options.padding in ("exact", "bucket")
+    sizes = (
+        scope.most(n) if by_value and type(n) is Term else scope.bounds(n)[1]
+        for n in x._layout.sizes
+    )
+    return _Shape(x.dtype, tuple(sizes), x._layout.is_dynamic)
+
+
+class Steps:
+    def __init__(self, program: Program) -> None:
+        self.program = program
+        self._suspects: dict[tuple[Site, str], RecompileRecord] = {}
+        self._changed = WeakIdKeyDictionary()  # results of calls that differ from the last step's
+        self._graph = self._last = 0  # hashes: of the calls so far, and of the latest place
+        self._is_warm = self._strayed = False  # some place was seen before; the latest one was not
+        self._compiles = self._graphs = 0  # of this step
+        self._is_predicted = False
+        self._counts, self._launched = self._counted(), (0, 0)  # XLA's, and those of this graph
+
+    @staticmethod
+    def _counted() -> tuple[int, int]:
+        return xla.compile_counts() if xla.is_in_use() else (0, 0)
+
+    def poll(self) -> None:
+        """Catch up with XLA's counters, just before a launch too: the program may clear them."""
+        if (counts := self._counted()) != self._counts:
+            news = (now - old if now >= old else now for now, old in zip(counts, self._counts))
+            compiled, cached = map(operator.add, self._launched, news)
+            self._counts, self._launched = counts, (compiled, cached)
+
+    def note(
+        self, visit: Visit, name: str, given: Argument, result: Result, is_hosts: bool
+    ) -> int | None:
+        """Compare a call with the last at its place. One that ``is_hosts`` gets no symbols.
+
+        Gives what ``repeat`` takes for the same call.
+        """
+        if name in _READS:
+            return None
+        place, values = visit.place, leaves(given)
+        is_arithmetic = _is_arithmetic(name)
+        signature = tuple(_seen(value, is_arithmetic) for value in (*values, *tensors_in(result)))
+        before, place.signature = place.signature, signature
+        strays = before is None or place.after != self._last
+        if strays and self._is_warm and not self._strayed:
+            self._suspect("the step takes another path from here on", OTHER_PATH)
+        if before not in (None, signature):
+            place.changes += 1
+            if not any(x in self._changed for x in tensors_in(values)):
+                self._blame(name, before or (), signature, place.changes, is_hosts)
+            self._changed.update(dict.fromkeys(tensors_in(result)))
+        self._is_warm |= before is not None
+        self._strayed, place.after, self._last = strays, self._last, visit.key
+        self._graph = hash((self._graph, digest := hash((visit.key, signature))))
+        return digest
+
+    def repeat(self, visit: Visit, digest: int) -> None:
+        """A call that was followed."""
+        self._graph, self._last = hash((self._graph, digest)), visit.key
+        self._is_warm, self._strayed = True, False
+
+    def _blame(self, name: str, before: Args, now: Args, changes: int, is_hosts: bool) -> None:
+        pairs = itertools.zip_longest(before, now, fillvalue="nothing")
+        old, new = next((old, new) for old, new in pairs if old != new)
+        cause = f"{name.strip('_')} has {new}, where the step before had {old}"
+        if isinstance(new, _Shape) and str(new) == str(old):
+            cause += " with no padding" if new.is_dynamic else " with padding"
+        varies = type(old) is type(new) and isinstance(new, _Shape | int | tuple)
+        is_symbolic = "a symbol" in leaves([new]) or (isinstance(new, _Shape) and new.is_dynamic)
+        if is_hosts and not (is_symbolic or self.program.had_accelerator):
+            return self._suspect(cause, LEFT_ALONE if varies else STAYS)
+        if not here().options.auto:
+            return self._suspect(cause, USE_AUTO if varies else STAYS)
+        return self._suspect(cause, SETTLES if is_symbolic or changes <= _WARM_UP else STAYS)
+
+    def _suspect(self, cause: str, remedy: str) -> None:
+        site = current_site()
+        self._suspects.setdefault((site, remedy), RecompileRecord(site, cause, remedy))
+
+    def end_graph(self, is_launched: bool = True) -> None:
+        """The device is read or launched. If that is yet to come, or is a CPU, predict it."""
+        context, graphs = here(), self.program.graphs
+        self.poll()
+        (compiled, cached), self._launched = self._launched, (0, 0)
+        if context.has_accelerator and self._is_predicted:
+            self._compiles = self._graphs = 0  # that was the host's own work
+        self._is_predicted = not context.has_accelerator
+        if not (context.has_accelerator and is_launched):
+            is_new = self._graph != 0 and self._graph not in graphs
+            compiled = compiled * context.has_accelerator + is_new
+        elif not (compiled or cached):
+            return  # all that was read had been computed already
+        elif compiled and self._is_warm and not self._suspects:
+            self._suspect(_UNSEEN.cause, _UNSEEN.remedy)
+        for record in self._suspects.values() if compiled else ():
+            context.recorder.recompile(record)
+        graphs[self._graph] = None
+        if len(graphs) > _MOST_GRAPHS:
+            graphs.popitem(last=False)
+        self._suspects.clear()
+        self._graphs += self._graph != 0
+        self._graph, self._last, self._compiles = 0, 0, self._compiles + compiled
+
+    def end_step(self) -> None:
+        if self._graphs or self._compiles:
+            here().recorder.step_compiled(self._compiles, not here().has_accelerator)
+        self._compiles = self._graphs = self._last = 0
+        self._changed.clear()
+
+
+@functools.lru_cache(maxsize=1024)
+def _is_arithmetic(name: str) -> bool:
+    return bool(_ARITHMETIC.fullmatch(name))

@@ -1,0 +1,151 @@
+"""Giving each call its call site, where ``auto`` makes symbols and steps are compared."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from types import FrameType
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from symshape._compat import core
+from symshape._compat.core import Args, Func, Kwargs, Result
+from symshape._compat.transforms import is_transformed
+from symshape._compat.trees import map_values, tensors_in
+from symshape.backends import traits
+from symshape.backends.traits import backend_of
+from symshape.backends.xla import bindings as xla
+from symshape.runtime.context import Context, using
+from symshape.runtime.host_ints import as_host_int
+from symshape.runtime.log.source import Site, is_our_file
+from symshape.runtime.numbers.wrappers import SymInt
+from symshape.runtime.sizes import to_term
+from symshape.steps.auto import promotion
+from symshape.steps.auto.call_sites import Visit, Visits
+from symshape.steps.auto.compiles import Steps, program_at
+from symshape.steps.auto.promotion import Promotion
+from symshape.tensors.tensor import Shaped, Tracked
+
+# The modules of methods that only pass calls on.
+_PASSING_ON = Tracked.__module__, core.OpOverload.__module__
+
+
+class Look(NamedTuple):
+    name: str
+    where: torch.device | None  # None for the host, unless that stands in for a device
+    visit: Visit | None
+    is_hosts: bool
+
+
+class Seen(NamedTuple):
+    visit: Visit
+    digest: int | None
+
+
+def named_devices(func: Func, args: Args, kwargs: Kwargs) -> list[torch.device]:
+    given = [kwargs.get("device"), *(args[1:2] if func is Tensor.to else ())]
+    return [torch.device(d) for d in given if isinstance(d, str | torch.device)]
+
+
+def _caller(frame: FrameType) -> FrameType | None:
+    """The program's frame that makes a call. None if the call is symshape's own."""
+    if frame.f_globals.get("__name__") in _PASSING_ON:
+        frame = frame.f_back or frame
+    return None if is_our_file(frame.f_code.co_filename) else frame
+
+
+class Watcher:
+    def __init__(self, context: Context, site: Site, base: FrameType | None) -> None:
+        self.context, self.visits = context, Visits(base)
+        self.steps = Steps(program_at(site))
+
+    def look(self, func: Func, args: Args, kwargs: Kwargs, frame: FrameType) -> Look:
+        name, caller, visit = getattr(func, "__name__", ""), _caller(frame), None
+        self.steps.poll()
+        where, is_meant = self._device(func, args, kwargs) if caller else (None, False)
+        if where and not is_transformed():
+            visit = self.visits.visit(name, where, caller)
+        return Look(name, where, visit, not is_meant and self._expects_device())
+
+    def _device(self, func: Func, args: Args, kwargs: Kwargs) -> tuple[torch.device | None, bool]:
+        """The device that a call runs on, and whether it is plainly meant for one."""
+        tensors, named = tensors_in((args, kwargs)), named_devices(func, args, kwargs)
+        if not (tensors or named):
+            return None, False
+        where = traits.most_static([x.device for x in tensors] + named)
+        if backend_of(where).compiles_per_shape:
+            return where if where.index is not None else torch.empty(0, device=where).device, True
+        if self.context.has_accelerator or not backend_of(where).has_values:
+            return None, False
+        return where, bool(named) or any(isinstance(x, Shaped) for x in tensors)
+
+    def _expects_device(self) -> bool:
+        """If so, work on the CPU may be the host's, though no device has been used yet."""
+        is_at_hand = xla.is_imported() and self.context.options.padding == "auto"
+        return is_at_hand or self.steps.program.had_accelerator
+
+    def _promotion(self, look: Look, func: Func) -> Promotion | None:
+        _, where, visit, is_hosts = look
+        if where and visit and visit.may_vary and self.context.options.auto and not is_hosts:
+            return Promotion(func, visit.place, where)
+        return None
+
+    def pad_arrivals(
+        self, look: Look, func: Func, args: Args, kwargs: Kwargs, is_settled: Callable
+    ) -> None:
+        if Tensor in map(type, tensors_in((args, kwargs))) and (
+            call := self._promotion(look, func)
+        ):
+            call.is_settled = is_settled
+            call.pad_arrivals(args, kwargs)
+
+    def promoted(
+        self, look: Look, func: Func, args: Args, kwargs: Kwargs, is_settled: Callable
+    ) -> tuple[tuple[Func, Args, Kwargs], Promotion | None]:
+        """The call with symbols for what varies."""
+        if (call := self._promotion(look, func)) and look.where:
+            moved, args, kwargs = promotion.as_a_move(func, args, kwargs, look.where)
+            call = call if moved is func else Promotion(moved, look.visit.place, look.where)  # type: ignore[union-attr]
+            call.is_settled = is_settled
+            return (moved, *call.arguments(args, kwargs)), call
+        if look.where and not promotion.is_from_data(func):
+            args, kwargs = map_values(promotion.symbolic, (args, kwargs))
+        return (func, args, kwargs), None
+
+    def note(self, look: Look, given: tuple[Args, Kwargs], result: Result) -> Seen | None:
+        for tensor in tensors_in(result):
+            if type(tensor) is Tensor:
+                promotion.made[tensor] = None
+        if look.visit is None or look.name == promotion.regrown.__name__:
+            return look.visit and Seen(look.visit, None)
+        return Seen(
+            look.visit, self.steps.note(look.visit, look.name, given, result, look.is_hosts)
+        )
+
+    def repeat(self, followed: Iterable[Seen]) -> None:
+        for visit, digest in followed:
+            self.visits.counts[visit.stack] = visit.number
+            if digest is not None:
+                self.steps.repeat(visit, digest)
+
+    def shown(self, result: Result) -> Result:
+        if type(result) is not SymInt:
+            return result
+        shown = as_host_int(to_term(result), self.context.scope)
+        return shown if isinstance(shown, int) else result
+
+    def end_graph(self) -> None:
+        with using():
+            self.visits.counts.clear()
+            promotion.forget_shared()
+            self.steps.end_graph()
+
+    def end_step(self) -> None:
+        self.end_graph()
+        self.steps.end_step()
+
+    def close(self) -> None:
+        self.steps.program.had_accelerator = self.context.has_accelerator
+        self.steps.end_graph(is_launched=False)
+        self.steps.end_step()

@@ -1,0 +1,262 @@
+"""Flushing a followed stretch: its graphs run, and the program's tensors get their data."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+from symshape._compat import core
+from symshape._compat.core import Argument, Result
+from symshape._compat.transforms import pristine
+from symshape._compat.trees import leaves
+from symshape.backends import primitives
+from symshape.dispatch import mirrors
+from symshape.dispatch.writes.rollback import OldGradient
+from symshape.runtime.checks import Pending
+from symshape.runtime.context import Context
+from symshape.steps import following, history
+from symshape.steps.auto import promotion
+from symshape.steps.calls import Number, tracking
+from symshape.steps.graphs import Values, interpret
+from symshape.steps.memory import cloned
+from symshape.steps.ops import Ref, Source
+from symshape.steps.outcomes import Flush, Kept
+from symshape.steps.performing import perform
+from symshape.steps.replaying import unreported
+from symshape.steps.stretch import Stretch
+from symshape.steps.tape import Kind
+from symshape.tensors import known
+from symshape.tensors.placeholder import exchange
+from symshape.tensors.storage import Storage
+from symshape.tensors.tensor import track_grad, wrap
+
+
+@contextlib.contextmanager
+def plainly() -> Iterator[None]:
+    with pristine(), core.no_functions(), torch.no_grad():
+        yield
+
+
+def compute(stretch: Stretch) -> None:
+    """Run the graphs of the flushes that have not had theirs run."""
+
+    def fetch(source: Source) -> Argument:
+        origin = source.origin
+        if type(origin) is Number:
+            return stretch.numbers[origin.index]
+        if type(origin) is str:
+            return stretch.scope.variables[origin].value
+        return stretch.scope.value_of(origin)
+
+    values = stretch.values
+    for memory in stretch.memories.values():
+        values.setdefault(Ref(memory.ref), memory.data)
+    for node in stretch.path[stretch.computed :]:
+        if flush := node.flush:
+            is_late = not stretch.is_lazy and flush.graph.seeds and node is not stretch.node
+            with torch.random.fork_rng([]) if is_late else contextlib.nullcontext():
+                if is_late:
+                    torch.set_rng_state(stretch.seeds[flush.graph.seeds[0]])
+                with core.no_autograd():
+                    flush.graph.run(values, fetch, stretch.seeds)
+            for ref in [ref for ref in values if ref > 0 and ref not in flush.keep]:
+                del values[ref]
+    stretch.computed = len(stretch.path)
+
+
+class Maker:
+    """Makes tensors from a stretch's values. Under ``plainly``."""
+
+    def __init__(self, stretch: Stretch, flush: Flush) -> None:
+        self.stretch, self.flush = stretch, flush
+        self.values: Values = dict(stretch.values)
+        self._memories = list(stretch.memories.values())
+        self._storages: dict[int, Storage] = {}
+        self._taken: set[Ref] = set()
+        self._last: Tensor | None = None  # with a history
+        if flush.kind is Kind.SUSPEND:  # the backward may need them as they are now
+            self.values |= {ref: cloned(self.values[ref]) for ref in flush.given_away if ref > 0}
+        self.take_views()
+
+    def take_views(self) -> None:
+        with core.no_autograd():
+            for op in self.flush.views:
+                interpret(op, self.values)
+
+    def own(self, ref: Ref) -> Tensor:
+        """A Python object that is nobody else's."""
+        if ref < 0 or ref in self._taken or self.flush.kind is not Kind.COMMIT:
+            return self.values[ref].detach()
+        self._taken.add(ref)
+        return self.values[ref]
+
+    def tensor(self, kept: Kept) -> Tensor:
+        meta, shared = kept.meta, kept.storage
+        with torch.inference_mode() if meta.is_inference else contextlib.nullcontext():
+            if shared is None:
+                made = self.own(kept.ref)
+                return cloned(made) if meta.is_inference and kept.ref > 0 else made
+            return wrap(self._storage(kept), meta.layout, meta.dtype)
+
+    def _storage(self, kept: Kept) -> Storage:
+        assert kept.storage is not None
+        identity, home, is_plain, tracks_grad, memory = kept.storage
+        if memory is not None and self.flush.kind is not Kind.PEEK:
+            return self._memories[memory].storage  # type: ignore[return-value]
+        if identity not in self._storages:
+            buffer = self.own(kept.ref)
+            storage = self._storages[identity] = Storage(buffer, home, buffer if is_plain else None)
+            storage.tracks_grad = tracks_grad
+        return self._storages[identity]
+
+    def with_history(self, tensor: Tensor, name: str, message: str = history.FREED) -> Tensor:
+        with torch.enable_grad():
+            self._last = history.with_dead_end(tensor, name, message, self._last)
+        return self._last
+
+    def read(self, kept: Kept, name: str | None) -> Tensor:
+        """A tensor to read the value from."""
+        made = self.tensor(kept)
+        if name:
+            return self.with_history(made, name)
+        return made.requires_grad_() if kept.meta.requires_grad else made
+
+
+def overflows(stretch: Stretch, context: Context, maker: Maker) -> bool:
+    """Whether a size is beyond the capacity that was guessed for it. That is a read."""
+    for name, ref in maker.flush.variables.items():
+        variable = stretch.scope.variables[name]
+        if variable.capacity and name not in stretch.verified:
+            value = primitives.download(maker.values[ref]).item()
+            if not stretch.capture.holds(variable, value):  # type: ignore[union-attr]
+                return True
+            stretch.verified.add(name)
+    return False
+
+
+def has_failed(maker: Maker) -> bool:
+    flag = maker.flush.flag
+    return flag is not None and bool(primitives.download(maker.values[flag]))
+
+
+def publish(stretch: Stretch, context: Context, maker: Maker) -> None:
+    """Give symbols and pending checks their values."""
+    for name, ref in maker.flush.variables.items():
+        stretch.scope.variables[name].value = maker.own(ref)
+    if maker.flush.flag is not None:
+        context.state[Pending].flags = {stretch.device: maker.own(maker.flush.flag)}
+
+
+def commit(stretch: Stretch, context: Context, maker: Maker) -> None:
+    """Do the writes, and make real all the results but those that stay open."""
+    flush = maker.flush
+    if flush.kind is Kind.COMMIT:
+        stretch.drop_objects()
+    live = {slot: x for slot, x in stretch.live().items() if slot not in flush.open}
+    with plainly():
+        _write(stretch, maker)
+        needed = _needed(flush, [*live, *(slot for undo in flush.undos for slot in undo[1:])])
+        made = {slot: maker.tensor(flush.kept[slot]) for slot in needed if slot in flush.kept}
+    tensors = dict(stretch.inputs)
+    results: dict[int, list[Result]] = {}
+    for slot in needed:
+        if origin := flush.remade.get(slot):
+            if id(origin.call.args) not in results:
+                with unreported(context), tracking(context, origin.call.state, None):
+                    found = perform(origin.call, tensors.__getitem__)
+                results[id(origin.call.args)] = leaves(found)
+            made[slot] = results[id(origin.call.args)][origin.position]
+        tensors[slot] = _finished(stretch, maker, slot, made.pop(slot), live.get(slot))
+    with plainly():
+        _restore_state(stretch, context, flush, tensors)
+
+
+def _write(stretch: Stretch, maker: Maker) -> None:
+    flush = maker.flush
+    for memory in stretch.memories.values():
+        if flush.kind is Kind.SUSPEND and memory.original is None:
+            is_weight = any(isinstance(stretch.inputs[s], torch.nn.Parameter) for s in memory.users)
+            takes_grad = any(stretch.inputs[slot].requires_grad for slot in memory.users)
+            if memory.storage or memory.number in flush.writes or not (is_weight or takes_grad):
+                memory.original = memory.copy()
+        if (ref := flush.writes.get(memory.number)) is not None:
+            memory.put(maker.own(ref) if memory.storage else maker.values[ref])
+            memory.forget_backup()
+            if not memory.storage:
+                stretch.values[ref] = maker.values[ref] = memory.plain
+    if flush.writes:
+        maker.take_views()
+        torch.autograd.graph.increment_version([stretch.inputs[slot] for slot in flush.bumped])
+
+
+def _needed(flush: Flush, slots: list[int | None]) -> list[int]:
+    """Those slots, and the results that they are aliases of, in order."""
+    queue = [slot for slot in slots if slot in flush.kept or slot in flush.remade]
+    found = set(queue)
+    for slot in queue:
+        if origin := flush.remade.get(slot):  # type: ignore[arg-type]
+            sources = set(origin.call.slots()) - found
+            found |= sources
+            queue += sources
+    return sorted(slot for slot in found if slot in flush.kept or slot in flush.remade)  # type: ignore[type-var]
+
+
+def _finished(
+    stretch: Stretch, maker: Maker, slot: int, tensor: Tensor, placeholder: Tensor | None
+) -> Tensor:
+    flush, kept = maker.flush, maker.flush.kept.get(slot)
+    meta = kept.meta if kept else stretch.metas[slot]
+    if placeholder is not None:
+        exchange(placeholder, tensor)
+        tensor = placeholder
+    if type(tensor) is Tensor and stretch.scope.options.auto:
+        promotion.made[tensor] = None
+    if meta.requires_grad or (slot in flush.knowledge):
+        with plainly():
+            if slot in flush.histories and tensor.grad_fn is None:
+                tensor = maker.with_history(tensor, flush.histories[slot])
+            elif meta.is_leaf and meta.requires_grad and not tensor.requires_grad:
+                tensor.requires_grad_()
+            if kept and kept.tracks_grad:
+                track_grad(tensor)
+            _restore_knowledge(stretch, flush, slot, tensor)
+    return tensor
+
+
+def _restore_knowledge(stretch: Stretch, flush: Flush, slot: int, tensor: Tensor) -> None:
+    if slot in flush.knowledge:
+        bounds, ref = flush.knowledge[slot]
+        known.describe(tensor, known.Values(bounds))
+        if ref is not None and (mirror := following.mirror(stretch, ref)):
+            known.remember(tensor, mirrors.Mirror, mirror)
+
+
+def _restore_state(stretch: Stretch, context: Context, flush: Flush, tensors: dict) -> None:
+    written = flush.knowledge.keys() & stretch.inputs.keys()
+    for slot in written:
+        known.forget(tensors[slot])
+    for slot in written:
+        _restore_knowledge(stretch, flush, slot, tensors[slot])
+    for checks, leaf, grad in flush.undos:
+        if leaf in tensors:
+            undo = OldGradient(tensors[leaf], None if grad is None else tensors[grad])
+            context.state[Pending].undos.append((checks, undo))
+    for slot, gradient in stretch.grads.items():
+        if slot in tensors:
+            tensors[slot].grad = gradient
+    stretch.grads.clear()
+
+
+def without_history(stretch: Stretch) -> None:
+    """Make real the open results of a suspended stretch whose calls cannot be made again."""
+    flush = stretch.node.flush
+    with plainly():
+        maker = Maker(stretch, flush)
+        for slot, placeholder in stretch.live().items():
+            tensor = maker.tensor(flush.kept[slot])
+            if slot in flush.histories:
+                tensor = maker.with_history(tensor, flush.histories[slot], history.STALE)
+            exchange(placeholder, tensor if tensor.requires_grad else tensor.requires_grad_())

@@ -1,0 +1,149 @@
+"""Following a call: finding it on the tape, and giving placeholders for its results."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Hashable
+
+import torch
+
+from symshape._compat.core import Argument, Result
+from symshape._compat.transforms import pristine
+from symshape._compat.trees import leaves, map_values
+from symshape.backends import primitives
+from symshape.backends.xla import seeds
+from symshape.dispatch import mirrors
+from symshape.dispatch.mirrors import Mirror
+from symshape.runtime.checks import Pending
+from symshape.runtime.context import Context, current_site
+from symshape.runtime.journal import Declared
+from symshape.runtime.numbers.symint import to_symint
+from symshape.runtime.symbols import declare
+from symshape.steps.calls import Slot, Symbolic
+from symshape.steps.ops import Ref
+from symshape.steps.stretch import Stretch
+from symshape.steps.tape import Effects, Match, Node
+from symshape.symbolic.evaluate import evaluate
+from symshape.tensors.placeholder import blank
+
+
+def find(stretch: Stretch, key: Hashable, numbers: list[float]) -> Node | None:
+    for node in stretch.node.children.get(key, ()):
+        if numbers == node.numbers if node.match is None else _matches(stretch, node, numbers):
+            return node
+    return None
+
+
+def _matches(stretch: Stretch, node: Node, numbers: list[float]) -> bool:
+    exact, terms, _, bindings, guards = node.match  # type: ignore[misc]
+    for at in exact:  # 0.0 is not -0.0, and NaN is NaN
+        given, wanted = numbers[at], node.numbers[at]
+        if not (given and given == wanted) and repr(given) != repr(wanted):
+            return False
+    if not (terms or bindings or guards):
+        return True
+    variables, new = stretch.scope.variables, dict[str, int]()
+
+    def lookup(name: str) -> Argument:
+        return new[name] if name in new else variables[name].known
+
+    for binding in bindings:
+        if binding.variable:
+            value = new[binding.name] = binding.value(numbers, lookup)
+            low, high = binding.variable.bounds
+            if not low <= value <= high:
+                return False
+    return all(evaluate(term, lookup) == numbers[at] for at, term in terms) and all(
+        evaluate(term, lookup) == value for term, value in guards.items()
+    )
+
+
+def take(stretch: Stretch, context: Context, node: Node, numbers: list[float]) -> Result:
+    """Do on the host what the call did, and give its results."""
+    if match := node.match:
+        _take_numbers(stretch, context, match, numbers)
+    stretch.advance(node, len(stretch.scope.journal))  # type: ignore[arg-type]
+    stretch.metas.update(node.metas)
+    result = node.result
+    if type(result) is Slot and len(node.metas) == 1 and result not in stretch.results:
+        meta = node.metas.get(result)
+        if meta and not (node.effects or node.is_urgent):
+            tensor = blank(stretch, result, meta)
+            stretch.results[result] = weakref.ref(tensor)
+            return tensor
+    for slot, meta in node.metas.items():
+        if slot in stretch.results and (changed := stretch.results[slot]()) is not None:
+            changed._meta = meta  # type: ignore[attr-defined]
+    if node.effects:
+        _repeat(stretch, context, node.effects)
+    if node.is_urgent:
+        stretch.seeds.append(torch.get_rng_state())
+    return map_values(lambda value: _given(stretch, value), result)
+
+
+def _take_numbers(stretch: Stretch, context: Context, match: Match, numbers: list[float]) -> None:
+    stretch.numbers += [numbers[at] for at in match.inputs]
+    for binding in match.bindings:
+        binding.repeat(binding.value(numbers, lambda name: stretch.scope.variables[name].known))
+    stretch.handles += context.fresh
+    context.fresh.clear()
+
+
+def _given(stretch: Stretch, value: Argument) -> Result:
+    kind = type(value)
+    if kind is Slot:
+        return stretch.tensor(value)
+    if kind is Symbolic:
+        return to_symint(value.term)
+    return mirror(stretch, value) if kind is Ref else value
+
+
+def _repeat(stretch: Stretch, context: Context, effects: Effects) -> None:
+    scope = stretch.scope
+    if effects.changes or effects.failures:
+        site = stretch.sites[len(stretch.path) - 1] = current_site()
+    for change in effects.changes:
+        if type(change) is Declared:
+            declare(change.variable.again(primitives.indices(1, stretch.device), site))
+        else:
+            scope.redo(change)
+    stretch.handles += context.fresh
+    context.fresh.clear()
+    pending = context.state[Pending]
+    pending.facts.update(dict.fromkeys(effects.facts))
+    for failure in effects.failures:
+        pending.expect(failure._replace(site=site))
+        context.recorder.check(site, failure.message)
+    for layout, event in effects.layouts.items():
+        scope.step.events.setdefault(layout, event.again(scope.variables))
+        context.recorder.step(scope.step)
+    for record in effects.recompiles:
+        context.recorder.recompile(record)
+    for leaf, grad in effects.grads.items():
+        stretch.grads[leaf] = grad and stretch.tensor(grad)  # type: ignore[assignment]
+    if effects.draws:
+        stretch.seeds.append(stretch.random_state())
+        with pristine():
+            seeds.draw(effects.draws, stretch.device)
+
+
+def mirror_ref(slot: int) -> Ref:
+    """That of an input's mirror."""
+    return Ref(-slot)
+
+
+def mirror(stretch: Stretch, ref: Ref) -> Mirror | None:
+    """The host's copy of a value, which is computed only once one is asked for."""
+
+    def found(value: Argument) -> Argument:
+        if type(value) is not Ref:
+            return value
+        return stretch.knowledge[-value][1] if value < 0 else stretch.mirrors.get(value, Ref)
+
+    for node in stretch.path[stretch.mirrored :]:
+        for op in node.host_ops or ():
+            args, kwargs = map_values(found, (op.args, op.kwargs))
+            if not any(value is Ref for value in leaves((args, kwargs))):
+                stretch.mirrors.update(zip(op.result, mirrors.run(op.op, args, kwargs)))
+    stretch.mirrored = len(stretch.path)
+    return None if found(ref) is Ref else found(ref)

@@ -1,0 +1,307 @@
+"""The function mode that sees the program's own calls, above tracking's, and sorts them."""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+from collections.abc import Iterator
+from types import FrameType
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from symshape._compat import core
+from symshape._compat.core import Args, Argument, Func, Kwargs, Result, Types
+from symshape._compat.names import Namespace, functions, private
+from symshape._compat.transforms import never_compiled
+from symshape._compat.trees import tensors_in
+from symshape.backends.traits import backend_of
+from symshape.dispatch import mirrors, spellings
+from symshape.dispatch.block import opened
+from symshape.runtime.checks import read_checks
+from symshape.runtime.context import Context
+from symshape.steps import callbacks, flushing
+from symshape.steps.auto import promotion
+from symshape.steps.auto.watcher import named_devices
+from symshape.steps.engine import Engine
+from symshape.steps.recording import sets_grads
+from symshape.steps.stretch import Stretch
+from symshape.tensors.placeholder import Placeholder
+from symshape.tensors.tensor import Tracked
+
+_HANDLERS: dict[Func, Func] = {}
+
+
+def _handles(*funcs: Func) -> Func:
+    return lambda handler: _HANDLERS.update(dict.fromkeys(funcs, handler)) or handler
+
+
+def _getters(names: str) -> list[Func]:
+    return [private("torch._C", f"TensorBase.{name}.__get__") for name in names.split()]
+
+
+def _named(names: str) -> list[Func]:
+    return [func for name in names.split() for func in functions(name)]
+
+
+class StepMode(Engine, TorchFunctionMode):
+    _is_updating = False  # inside an optimizer's step
+
+    @never_compiled
+    def __torch_function__(
+        self, func: Func, types: Types, args: Args = (), kwargs: Kwargs | None = None
+    ) -> Result:
+        if (handler := _HANDLERS.get(func)) is not None:
+            return handler(self, func, args, kwargs or {}, sys._getframe(1))
+        return self.compute(func, args, kwargs or {}, sys._getframe(1))
+
+    def compute(self, func: Func, args: Args, kwargs: Kwargs, frame: FrameType) -> Result:
+        if core.saved_tensor_hooks() and torch.is_grad_enabled():
+            return callbacks.call_saving(self, func, args, kwargs, frame)
+        return self.call(func, args, kwargs, frame)
+
+    @contextlib.contextmanager
+    def as_the_program(self) -> Iterator[None]:
+        """From inside a handler, where torch has taken this mode off."""
+        with self, core.all_functions():
+            yield
+
+    @classmethod
+    def take_up(cls, stretch: Stretch, func: Func, args: Args, kwargs: Kwargs) -> Result:
+        """A call on a placeholder from outside any block gets a block of its own."""
+        if stretch.witnesses is None or core.function_mode_count():
+            stretch.realize()
+            return func(*args, **kwargs)
+        context = Context(stretch.scope)
+        mode = cls(context, stretch.tape, stretch.owner.opened_at)  # type: ignore[attr-defined]
+        with opened(context), mode.in_charge():
+            return func(*args, **kwargs)
+
+    @contextlib.contextmanager
+    def in_charge(self) -> Iterator[None]:
+        self.context.engine = self
+        try:
+            with self:
+                yield
+        finally:
+            try:
+                self.end_step()
+                self.steps.end()
+            finally:
+                self.context.engine = None
+                self.program.had_accelerator = self.context.has_accelerator
+
+
+_FIELDS = "dtype device layout requires_grad is_leaf is_cpu is_cuda is_meta is_xla is_mps is_xpu"
+_FIELDS += " is_sparse is_sparse_csr is_nested is_quantized is_mkldnn itemsize"
+_TESTS = "is_floating_point is_complex element_size is_signed is_conj is_neg is_inference"
+
+
+@_handles(*_getters(_FIELDS), *_named(f"{_TESTS} get_device __hash__"), core.set_grad_enabled)
+def _field(mode: StepMode, func: Func, args: Args, kwargs: Kwargs, frame: FrameType) -> Result:
+    if args and type(args[0]) not in (Tensor, torch.nn.Parameter, Placeholder, Tracked, bool):
+        return func(*args, **kwargs)
+    with core.no_functions():
+        return func(*args, **kwargs)
+
+
+_SIZES = "size dim ndimension numel nelement stride storage_offset is_contiguous __len__"
+
+
+@_handles(*_getters("shape ndim"), *_named(_SIZES))
+def _size(mode: StepMode, func: Func, args: Args, kwargs: Kwargs, frame: FrameType) -> Result:
+    if args and type(args[0]) is Placeholder:
+        name = func.__name__.replace("ndimension", "dim")
+        if name == "__get__":
+            return getattr(args[0], func.__self__.__name__)  # type: ignore[attr-defined]
+        return getattr(args[0], name)(*args[1:], **kwargs)
+    return func(*args, **kwargs)
+
+
+@_handles(*spellings.FORGOTTEN)
+def _forgetful(mode: StepMode, func: Func, args: Args, kwargs: Kwargs, frame: FrameType) -> Result:
+    return mode.compute(func, args, spellings.with_forgotten(func, kwargs), frame)
+
+
+_INNARDS = "data_ptr untyped_storage storage retain_grad detach_ __deepcopy__ __reduce_ex__"
+_INNARDS += " __dlpack__ register_post_accumulate_grad_hook is_set_to __setstate__ share_memory_"
+
+
+@_handles(
+    *_getters("_base _version _grad retains_grad _backward_hooks nbytes names output_nr"),
+    *_named(_INNARDS),
+    core.TensorBase.data.__set__,
+    core.TensorBase.grad.__delete__,
+)
+def _needs_real(mode: StepMode, func: Func, args: Args, kwargs: Kwargs, frame: FrameType) -> Result:
+    if mode.stretch or Placeholder in map(type, args):
+        mode.settle(tensors_in((args, kwargs)))
+    return mode.run(func, args, kwargs)
+
+
+@_handles(*_getters("grad_fn"))
+def _grad_fn(mode: StepMode, func: Func, args: Args, kwargs: Kwargs, frame: FrameType) -> Result:
+    with core.no_functions():
+        if args[0].is_leaf:
+            return None
+    return _needs_real(mode, func, args, kwargs, frame)
+
+
+@_handles(Tensor.requires_grad_, core.TensorBase.requires_grad.__set__)
+def _requires_grad(
+    mode: StepMode, func: Func, args: Args, kwargs: Kwargs, frame: FrameType
+) -> Result:
+    stretch = mode.stretch
+    if stretch and (slot := stretch.slot_of(args[0])) and slot not in stretch.inputs:
+        return mode.call(Tensor.requires_grad_, args, kwargs)
+    return _needs_real(mode, func, args, kwargs, frame)
+
+
+@_handles(*_getters("grad"))
+def _grad(mode: StepMode, func: Func, args: Args, kwargs: Kwargs, frame: FrameType) -> Result:
+    if type(x := args[0]) is not torch.nn.Parameter and not (mode.stretch and mode.involves(x)):
+        grad = None if type(x) is Placeholder else func(x)
+    else:
+        with core.no_functions():
+            grad = mode.stretch.grad_of(x) if mode.stretch else func(x)
+    if type(grad) is Tensor and mode.watcher and type(x) is not torch.nn.Parameter:
+        promotion.made[grad] = None
+    return grad
+
+
+@sets_grads
+def set_grad(leaf: Tensor, grad: Tensor | None) -> None:
+    leaf.grad = grad
+
+
+@_handles(core.TensorBase.grad.__set__)
+def _set_grad(mode: StepMode, func: Func, args: Args, kwargs: Kwargs, frame: FrameType) -> Result:
+    with core.no_functions():
+        if args[1] is None and not (mode.stretch or type(args[0]) is Placeholder):
+            return func(*args)
+        is_involved = any(map(mode.involves, tensors_in(args)))
+    return (
+        mode.call(set_grad, args, {}) if is_involved else _needs_real(mode, func, args, {}, frame)
+    )
+
+
+@_handles(Tensor.register_hook)
+def _hook(mode: StepMode, func: Func, args: Args, kwargs: Kwargs, frame: FrameType) -> Result:
+    with core.no_functions():
+        is_deferred = mode.is_deferring and mode.involves(args[0]) and not args[0].is_leaf
+    if is_deferred:
+        return callbacks.register_hook(mode, *args, **kwargs)
+    return _needs_real(mode, func, args, kwargs, frame)
+
+
+@_handles(Tensor.backward, torch.autograd.grad, torch.autograd.backward)
+def backward(mode: StepMode, func: Func, args: Args, kwargs: Kwargs, frame: Argument) -> Result:
+    tensors = tensors_in((args, kwargs))
+    if not (mode.inside or mode.held):
+        mode.steps.before_backward()
+    if not mode.inside:
+        mode.take_up_all(tensors)
+    with core.no_functions():
+        roots = tensors_in(args[:1])
+        is_deferred = mode.is_deferring and roots and all(map(mode.involves, roots))
+    try:
+        if is_deferred and len(args) <= 2:
+            return callbacks.backward(mode, func, args, kwargs)
+        mode.settle()
+        mode.settle(tensors)
+        return mode.run(func, args, kwargs)
+    finally:
+        mode.is_paused = bool(mode.is_paused and (mode.inside or mode.held))
+        if mode.watcher:
+            mode.show_watcher()
+            mode.watcher.visits.counts.clear()
+
+
+_NUMBERS = _named("item tolist __bool__ __int__ __index__ __float__ __complex__")
+_COPIES = _named("cpu numpy __array__")
+
+
+def held_by_the_host(tensor: Tensor) -> mirrors.Mirror | None:
+    with core.no_functions():
+        mirror = mirrors.of(tensor)
+    return mirror if mirror and mirror.from_host else None
+
+
+@_handles(*_NUMBERS, *_COPIES, Tensor.__repr__, Tensor.__format__)
+def _read(mode: StepMode, func: Func, args: Args, kwargs: Kwargs, frame: FrameType) -> Result:
+    x, *rest = args
+    if type(x) is not Placeholder and (mode.inside or not mode.stretch):
+        return mode.run(func, args, kwargs, frame)
+    with mode.working():
+        is_involved, is_whole = mode.involves(x), not (x.is_floating_point() or x.is_complex())
+        is_copied = func not in _NUMBERS and func not in (Tensor.__repr__, Tensor.__format__)
+        is_linked = is_copied and (x.is_cpu or (x.requires_grad and torch.is_grad_enabled()))
+        is_symbolic = func in (Tensor.item, Tensor.tolist) and mode.context.options.scalars
+        is_symbolic = is_symbolic and is_whole and x.dtype is not torch.bool
+    if is_symbolic:
+        return mode.call(func, args, kwargs, frame)
+    is_mirrored = is_whole and mode.context.scope.has_mirrors and (func in _NUMBERS or is_copied)
+    if is_linked or mode.inside:  # to the tensor, by its memory or its gradient
+        mode.settle([x])
+    elif is_involved:
+        if is_mirrored and (mirror := mode.call(held_by_the_host, (x,), {})):
+            with flushing.plainly():
+                return func(mirror.data.clone(), *rest, **kwargs)
+        x = mode.read(x)
+    if type(x) is Placeholder:
+        x = mode.value_of(x)
+    return mode.run(func, (x, *rest), kwargs, frame)
+
+
+@_handles(Tensor.to)
+def _to(mode: StepMode, func: Func, args: Args, kwargs: Kwargs, frame: FrameType) -> Result:
+    if mode.stretch and any(where.type == "cpu" for where in named_devices(func, args, kwargs)):
+        with core.no_functions():
+            is_read = backend_of(args[0].device).compiles_per_shape
+        if is_read:
+            return _read(mode, func, args, kwargs, frame)
+    return mode.compute(func, args, kwargs, frame)
+
+
+@_handles(*_named("cat concat concatenate hstack vstack column_stack F.pad _nn.pad"))
+def _growing(mode: StepMode, func: Func, args: Args, kwargs: Kwargs, frame: FrameType) -> Result:
+    """Under ``auto``, a result that grows from step to step starts from a symbol of its own."""
+    result = mode.compute(func, args, kwargs, frame)
+    if mode.watcher and mode.context.options.auto and "out" not in kwargs:
+        with mode.working():
+            dims, sizes = promotion.new_sizes(result, tensors_in(args))
+        if dims:
+            return mode.call(promotion.regrown, (result, sizes), {"dims": dims}, frame)
+    return result
+
+
+_PROFILER = Namespace("profiler")
+
+
+@_handles(_PROFILER._record_function_enter_new)
+def _enter(mode: StepMode, func: Func, args: Args, kwargs: Kwargs, frame: FrameType) -> Result:
+    """Every optimizer announces its step to the profiler. No failed check may reach the step."""
+    if mode.context.in_block and args[0].startswith("Optimizer.step#"):
+        mode.end_step()
+        with mode.working():
+            read_checks()
+        mode.renew_scope()
+        mode._is_updating = True
+        if mode.watcher:
+            mode.watcher.visits.counts.clear()
+    with core.without_dispatch_mode(), core.no_functions():
+        return func(*args, **kwargs)
+
+
+@_handles(_PROFILER._record_function_exit, _PROFILER["_record_function_exit._RecordFunction"])
+def _exit(mode: StepMode, func: Func, args: Args, kwargs: Kwargs, frame: FrameType) -> Result:
+    with core.without_dispatch_mode(), core.no_functions():
+        func(*args, **kwargs)
+    if mode._is_updating:
+        mode._is_updating = False
+        mode.end_step()
+        mode.steps.after_update()
+        if mode.watcher and not mode.watcher.steps.program.calls_sync:
+            with mode.working():
+                mode.watcher.end_step()

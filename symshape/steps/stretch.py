@@ -1,0 +1,321 @@
+"""The calls since the last flush, and the tensors that they have met."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable, Hashable
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+
+from symshape._compat import core, hooks
+from symshape._compat.core import Args, Argument, Func, Kwargs, Result
+from symshape._compat.transforms import is_wrapper, pristine
+from symshape.backends.traits import backend_of
+from symshape.backends.xla import bindings as xla
+from symshape.dispatch import mirrors
+from symshape.dispatch.mirrors import Mirror
+from symshape.errors import SymShapeError
+from symshape.layouts.layout import Sizes
+from symshape.runtime.context import here
+from symshape.runtime.journal import Declared
+from symshape.runtime.log.records import Variable
+from symshape.runtime.log.source import Site, user_site
+from symshape.runtime.scope import Handle, Scope
+from symshape.steps.calls import Opaque, Unfollowable
+from symshape.steps.memory import Memory
+from symshape.steps.ops import Ref
+from symshape.steps.tape import Node, Patience, Tape
+from symshape.symbolic.intervals import Interval
+from symshape.tensors import known, may_alias
+from symshape.tensors.placeholder import Meta, Placeholder, blank
+from symshape.tensors.tensor import GradTracked, Tracked, is_forgotten_view, layout_of, memory_key
+
+_FIRST_SLOT = 2  # as keys, 0 and 1 are False and True
+_PLAIN = {Tensor, torch.nn.Parameter, GradTracked}
+
+
+class Owner(Protocol):
+    def realize(self, stretch: Stretch) -> None: ...
+
+    def take_up(self, stretch: Stretch, func: Func, args: Args, kwargs: Kwargs) -> Result: ...
+
+
+class Stretch:
+    """It is *followed* while ``recorder`` is None: its results are placeholders, and its inputs
+    are as they were. With a recorder, all of its calls have been made for real.
+    """
+
+    def __init__(
+        self, owner: Owner, tape: Tape, patience: Patience, scope: Scope, device: torch.device
+    ) -> None:
+        self.owner, self.tape, self.patience, self.scope = owner, tape, patience, scope
+        self.device, self.is_lazy = device, backend_of(device).compiles_per_shape
+        self.recorder: Any = None
+        self.root = self.node = tape.root
+        self.path: list[Node] = []
+        self.positions: list[int] = []  # in the scope's journal, before each of the path
+        self.sites: dict[int, Site] = {}  # of those of the path that report one
+        self.numbers: list[float] = []
+        self.seeds: list[Any] = []  # XLA's, or states of the host's generator
+
+        self.count = _FIRST_SLOT
+        self.inputs: dict[int, Any] = {}  # tensors and opaque objects, by slot
+        self.slots: dict[int, int] = {}  # theirs, by id
+        self.passing: dict[int, int] = {}  # those of the host's tensors in the latest call
+        self.versions: dict[int, int] = {}
+        self.knowledge: dict[int, tuple[Interval, Mirror | None]] = {}
+        self.memories: dict[int, Memory] = {}  # by the id of its key
+        self.results: dict[int, weakref.ref[Tensor]] = {}
+        self.metas: dict[int, Meta] = {}
+        self.grads: dict[int, Tensor | None] = {}  # of leaves, where the real ones are out of date
+
+        self.values: dict[Ref, Tensor] = {}  # the roots that flushes have computed
+        self.mirrors: dict[Ref, Mirror] = {}
+        self.computed = self.mirrored = self.watched = 0  # how much of the path
+        self.reads: dict[Site, int] = {}  # the number of slots when each line last read
+        self.shapes: dict[Sizes, torch.Size] = {}
+        self.handles: list[Handle] = []
+        self.witnesses: dict[int, Hashable] | None = None  # of memories, while it is suspended
+        self.verified: set[str] = set()  # symbols that were within their guessed capacities
+        self.capture = here().options.capture
+        self.has_departed = False
+        self._ending: Any = None
+        self.token, scope.journal = scope.token, []
+
+    def close(self) -> None:
+        for value in self.inputs.values():
+            if isinstance(value, Opaque) and not value.is_running:
+                value.release()
+        self.scope.journal = self.recorder = self.witnesses = None
+        if self._ending:
+            self._ending()
+        for memory in self.memories.values():
+            memory.backup = memory.original = None
+        for table in (self.inputs, self.slots, self.memories, self.grads, self.values):
+            table.clear()
+        self.handles.clear()
+        self.shapes.clear()
+
+    def drop_objects(self) -> None:
+        """Hooks and contexts may hold results that the program itself does not."""
+        for slot in [slot for slot, value in self.inputs.items() if isinstance(value, Opaque)]:
+            del self.slots[id(self.inputs.pop(slot))]
+
+    def suspend(self) -> None:
+        """From now on the program may change the inputs unseen."""
+        self.note_versions()
+        self.results = {
+            slot: self.results[slot] for slot in self.node.flush.open & set(self.results)
+        }
+        self.witnesses = {
+            key: memory.witness()
+            for key, memory in self.memories.items()
+            if memory.original is None or memory.storage
+        }
+        self._ending = self._ending or weakref.finalize(self, _end, self.scope, hooks.retain())
+
+    def _differs(self, key: int) -> bool:
+        return key in self.witnesses and self.witnesses[key] != self.memories[key].witness()  # type: ignore[index,operator]
+
+    def is_stale(self) -> bool:
+        """Whether an input of a suspended stretch has changed, of which no copy was kept."""
+        changed = set(self.changed_inputs())
+        with pristine():
+            return any(
+                any(memory_key(self.inputs[slot]) is not memory.key for slot in memory.users)
+                or (memory.original is None and (changed & {*memory.users} or self._differs(key)))
+                for key, memory in self.memories.items()
+            )
+
+    def may_go_on(self) -> bool:
+        if self.witnesses is None or self.changed_inputs() or self.is_stale():
+            return False
+        return not any(self._differs(key) for key, m in self.memories.items() if m.storage)
+
+    def variables(self) -> dict[str, Variable]:
+        """Those of the symbols that its calls made."""
+        changes = (change for node in self.path if node.effects for change in node.effects.changes)
+        return {c.name: self.scope.variables[c.name] for c in changes if type(c) is Declared}
+
+    def random_state(self) -> Any:
+        return xla.random_seed(str(self.device)) if self.is_lazy else torch.get_rng_state()
+
+    @staticmethod
+    def can_hold(tensor: Tensor) -> bool:
+        return _has_memory(tensor) and not (tensor.is_conj() or tensor.is_neg())
+
+    def realize(self) -> None:
+        self.owner.realize(self)
+
+    def take_up(self, func: Func, args: Args, kwargs: Kwargs) -> Result:
+        return self.owner.take_up(self, func, args, kwargs)
+
+    def advance(self, node: Node, position: int) -> None:
+        self.node, self.count = node, node.slots
+        self.path.append(node)
+        self.positions.append(position)
+
+    def tensor(self, slot: int) -> Argument:
+        """The object in a slot. If the program has let go of a result, that is a new one."""
+        if slot in self.inputs:
+            return self.inputs[slot]
+        found = self.results[slot]() if slot in self.results else None
+        if found is None:
+            found = blank(self, slot, self.metas[slot])
+            self.results[slot] = weakref.ref(found)
+        core.revive(found)
+        return found
+
+    def live(self) -> dict[int, Tensor]:
+        """The results that something still holds."""
+        for slot in [s for s in self.grads if s in self.results and self.results[s]() is None]:
+            del self.grads[slot]
+        found = {slot: x for slot, ref in self.results.items() if (x := ref()) is not None}
+        for tensor in found.values():
+            core.revive(tensor)
+        self.results = {slot: self.results[slot] for slot in found}
+        return found
+
+    def slot_of(self, tensor: Tensor) -> int | None:
+        if type(tensor) is Placeholder:
+            return tensor._slot if tensor._stretch is self else None
+        found = self.slots.get(id(tensor))
+        return self.recorder.slots.get(tensor) if found is None and self.recorder else found
+
+    def involves(self, tensor: Tensor) -> bool:
+        """Whether the calls have made the tensor, or have read or written its memory."""
+        if self.slot_of(tensor) is not None:
+            return True
+        if type(tensor) is Placeholder or not _has_memory(tensor):
+            return False
+        key = memory_key(tensor)
+        return id(key) in self.memories
+
+    def leaves(self) -> list[Tensor]:
+        """The inputs that take gradients."""
+        return [x for slot in self.versions if (x := self.inputs[slot]).requires_grad]
+
+    def grad_of(self, leaf: Tensor) -> Tensor | None:
+        if not self.recorder and (slot := self.slot_of(leaf)) in self.grads:
+            return self.grads[slot]
+        return None if type(leaf) is Placeholder else leaf.grad
+
+    def add(self, value: Argument) -> int:
+        slot = self.slots[id(value)] = self.count
+        self.inputs[slot], self.count = value, slot + 1
+        return slot
+
+    def meet(self, tensor: Tensor) -> Hashable:
+        """Make a tensor an input. Gives all that a call may take for granted about it."""
+        is_hosts = tensor.is_cpu and self.is_lazy
+        if not (self.can_hold(tensor) and (is_hosts or tensor.device == self.device)):
+            raise Unfollowable("it takes a tensor of another kind or device")
+        if tensor.grad_fn is not None or (tensor.requires_grad and not _may_take_grad(tensor)):
+            raise Unfollowable("it takes a tensor with a gradient history from before the stretch")
+        if is_hosts:
+            tensor = self._copied(tensor)
+        kind, dtype = type(tensor), tensor.dtype
+        memory, layout = self._memory_of(tensor)
+        memory.users.append(slot := self.add(tensor))
+        self.versions[slot] = core.version(tensor)
+        flags = kind is Tracked, is_hosts, tensor.requires_grad, tensor.is_inference()
+        if may_alias.has_links() and may_alias.is_linked(tensor):
+            raise Unfollowable("it takes a tensor that may be a view of another")
+        if dtype.is_floating_point or dtype.is_complex or is_hosts:
+            return memory.number, layout, dtype, flags
+        if known.has_symbols(tensor):
+            raise Unfollowable("it takes a mask or a count whose symbol is from before the stretch")
+        bounds, mirror = self.knowledge[slot] = known.noted_range(tensor), mirrors.of(tensor)
+        return memory.number, layout, dtype, flags, bounds, mirror and mirror.from_host
+
+    def require_padded(self, symbols: frozenset[str]) -> None:
+        if any(self.scope.variables[name].exact for name in symbols):
+            raise Unfollowable("it takes a size whose buffers are not padded")
+
+    def _copied(self, tensor: Tensor) -> Tensor:
+        """The host may write to its own at any time."""
+        if type(tensor) is not Tensor or tensor.requires_grad or not tensor.is_contiguous():
+            raise Unfollowable("it takes a tensor of the host's that is not a plain one")
+        self.passing[id(tensor)] = self.count
+        with pristine():
+            return tensor.clone()
+
+    def _memory_of(self, tensor: Tensor) -> tuple[Memory, Hashable]:
+        key, data, layout = memory_key(tensor), tensor, tensor.shape
+        if type(tensor) is Tracked:
+            storage = tensor._storage
+            home = self.scope.layout_from(storage.scope, storage.home)
+            self.require_padded(home.symbols | layout_of(tensor).symbols)
+            data, layout = storage.buffer, (layout_of(tensor), home, storage.tracks_grad)  # type: ignore[assignment]
+        elif not self.is_lazy:
+            layout = layout_of(tensor)  # type: ignore[assignment]
+        elif core.base_of(tensor) is not None and is_forgotten_view(tensor):
+            data, layout = core.base_of(tensor), layout_of(tensor)  # type: ignore[assignment]
+        is_plain = isinstance(key, torch.UntypedStorage)
+        if is_plain and not self.is_lazy and (not key.resizable() or key.is_shared()):  # type: ignore[attr-defined]
+            raise Unfollowable("it takes a tensor whose memory numpy or another process has too")
+        memory = self.memories.get(id(key))
+        if memory is None:
+            memory = self.memories[id(key)] = Memory(len(self.memories), key, data)
+        elif is_plain and not self._is_like(data, memory.plain):
+            raise Unfollowable("it takes two tensors that share memory in a way that is not known")
+        if data is tensor and self.is_lazy:
+            return memory, layout
+        size = key.nbytes() if is_plain and not self.is_lazy else None  # type: ignore[attr-defined]
+        return memory, (layout, data.shape, data.dtype, size, self.is_lazy or data.stride())
+
+    def _is_like(self, data: Tensor, other: Tensor) -> bool:
+        if data is other or not self.is_lazy:
+            return data.dtype == other.dtype
+        with pristine():
+            return xla.tensor_id(data) == xla.tensor_id(other)
+
+    def forget_since(self, count: int) -> None:
+        """Take back the inputs that a call brought which is not to be a part of the stretch."""
+        for slot in range(count, self.count):
+            del self.slots[id(self.inputs.pop(slot))]
+            self.versions.pop(slot, None)
+            self.knowledge.pop(slot, None)
+        for key, memory in list(self.memories.items()) if count < self.count else ():
+            memory.users = [slot for slot in memory.users if slot < count]
+            if not memory.users:
+                del self.memories[key]
+        self.count = count
+
+    def changed_inputs(self) -> list[int]:
+        return [
+            s for s, version in self.versions.items() if core.version(self.inputs[s]) != version
+        ]
+
+    def note_versions(self) -> None:
+        self.versions = {slot: core.version(self.inputs[slot]) for slot in self.versions}
+
+    def require_unchanged(self) -> None:
+        if self.changed_inputs():
+            raise SymShapeError(
+                f"{user_site()} needs the results of earlier calls, but another thread has since "
+                "written to a tensor that they read.\nHand tensors over through a queue."
+            )
+
+
+def _end(scope: Scope, release_hooks: Callable[[], None]) -> None:
+    scope.journal = None
+    release_hooks()
+
+
+def _has_memory(tensor: Tensor) -> bool:
+    if type(tensor) is Tracked:
+        return True
+    if type(tensor) not in _PLAIN or tensor.layout is not torch.strided or tensor.is_nested:
+        return False
+    return not (
+        core.has_symbolic_sizes(tensor) or is_wrapper(tensor) or tensor.is_quantized
+    ) and core.has_storage(tensor)
+
+
+def _may_take_grad(tensor: Tensor) -> bool:
+    """A view that was made with gradients off claims to need them, and is a leaf."""
+    base = core.base_of(tensor)
+    return base is None or not base.requires_grad

@@ -1,0 +1,121 @@
+"""What passes no function mode, and so has to be told to the engine in another way."""
+
+from __future__ import annotations
+
+from torch import Tensor
+
+from symshape._compat import autograd, core
+from symshape._compat.core import Argument, Func, Result
+from symshape._compat.hooks import hook
+from symshape._compat.trees import tensors_in
+from symshape.backends.xla import bindings as xla
+from symshape.ops._kit.inputs import note_loaded
+from symshape.runtime.checks import Pending
+from symshape.runtime.context import local
+from symshape.steps import functions, mode
+from symshape.steps.mode import StepMode
+from symshape.tensors.placeholder import realize
+
+
+def _engine() -> StepMode | None:
+    """That of this thread's block, if the call is the program's own."""
+    found = local.context and local.context.engine
+    is_on = isinstance(found, StepMode) and not found.inside and core.is_function_mode_on(found)
+    return found if is_on else None  # type: ignore[return-value]
+
+
+def _settle(tensors: list[Tensor]) -> None:
+    if engine := _engine():
+        engine.settle(tensors)
+    realize(tensors)
+
+
+@hook(xla.BINDINGS, xla.takes_tensors, on_any_thread=True)
+@hook("torch.nn.parameter", "Parameter.__new__", on_any_thread=True)
+@hook("torch._C", "ScriptFunction.__call__", on_any_thread=True)
+@hook("torch._functorch.vmap", "_add_batch_dim", on_any_thread=True)
+@hook(
+    "torch._functorch.eager_transforms",
+    "_wrap_for_grad",
+    "_wrap_functional_tensor",
+    on_any_thread=True,
+)
+def _on_real_tensors(original: Func, *args: Argument, **kwargs: Argument) -> Result:
+    _settle(tensors_in((args, kwargs)))
+    return original(*args, **kwargs)
+
+
+@hook("torch.autograd", "_engine_run_backward", on_any_thread=True)
+@hook("torch._C", "ScriptMethod.__call__", on_any_thread=True)
+@hook(xla.BINDINGS, "_xla_sync_live_tensors", "_set_use_eager_mode", "_xla_set_default_device")
+@hook("threading", "Thread.start", "Condition.notify")
+@hook("concurrent.futures.thread", "ThreadPoolExecutor.submit")
+def _on_any_tensor(original: Func, *args: Argument, **kwargs: Argument) -> Result:
+    """What runs next may use any tensor, as another thread does once it has been told to go on."""
+    if engine := _engine():
+        engine.settle()
+    realize(tensors_in((args, kwargs)))
+    return original(*args, **kwargs)
+
+
+@hook(xla.BINDINGS, "_get_xla_tensors_text", "_get_xla_tensors_hlo", "_get_xla_tensors_dot")
+def _showing_the_graph(original: Func, *args: Argument) -> Result:
+    """It is to show the ops, and not one node for them all."""
+    if (engine := _engine()) and engine.stretch:
+        engine.make_real("the program looks at the graph")
+    return original(*args)
+
+
+@hook("torch.autograd", "backward")
+def _backward(original: Func, tensors: Argument, *args: Argument, **kwargs: Argument) -> Result:
+    if (engine := _engine()) is None:
+        return original(tensors, *args, **kwargs)
+    names = "grad_tensors", "retain_graph", "create_graph", "grad_variables", "inputs"
+    with core.without_function_mode(engine):
+        return mode.backward(engine, original, (tensors,), dict(zip(names, args)) | kwargs, None)
+
+
+@hook(*autograd.APPLY, on_any_thread=True)
+def _apply(original: Func, *args: Argument, **kwargs: Argument) -> Result:
+    cls, tensors, engine = original.__self__, tensors_in(args), _engine()  # type: ignore[attr-defined]
+    if engine is None:
+        realize(tensors)
+        return original(*args, **kwargs)
+    with core.without_function_mode(engine):
+        is_deferred = not kwargs and engine.defers(tensors)
+    if is_deferred:
+        run = functions.keep_inputs if cls is autograd.checkpoint_inputs() else functions.apply
+        return run(engine, cls, args)
+    engine.settle()
+    with engine.aside(tensors):
+        return original(*args, **kwargs)
+
+
+@hook(xla.BINDINGS, "_xla_step_marker")
+def _step_marker(original: Func, *args: Argument, **kwargs: Argument) -> None:
+    """``torch_xla.sync`` ends a step."""
+    if (engine := _engine()) is None:
+        return original(*args, **kwargs)
+    engine.end_step()
+    engine.context.scope.drop_computed()
+    if watcher := engine.watcher:
+        watcher.steps.poll()
+    original(*args, **kwargs)
+    engine.steps.end()
+    with engine.working():
+        if watcher:
+            engine.reads, watcher.steps.program.calls_sync = engine.context.reads, True
+            watcher.end_step()
+        if not engine.context.state[Pending].facts:
+            engine.renew_scope()
+    return None
+
+
+@hook(xla.BINDINGS, "_xla_tensors_from_aten", on_any_thread=True)
+def _loader_upload(original: Func, sources: list[Tensor], *args: Argument) -> list[Tensor]:
+    """Keep the host's copies of what a loader moves, so that padding them needs no read."""
+    moved = original(sources, *args)
+    with core.no_functions():
+        for tensor, source in zip(moved, sources):
+            note_loaded(tensor, source)
+    return moved
