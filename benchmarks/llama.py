@@ -61,11 +61,14 @@ def declared(batch: Batch) -> Batch:
 def trainer(model: nn.Module, device: str = "xla") -> Step:
     model = copy.deepcopy(model).to(device)
     optimizer = torch.optim.AdamW(model.parameters(), 1e-3, eps=1e-4)
+    schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, 100)
 
     def step(batch: Batch) -> Tensor:
         loss = model(**batch).loss
         loss.backward()
+        nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         optimizer.step()
+        schedule.step()
         optimizer.zero_grad()
         return loss.detach()
 
@@ -85,7 +88,7 @@ def _captured(model: nn.Module, prepare: Callable[[Batch], Batch], **options: bo
 
 
 def ways(model: nn.Module) -> dict[str, Step]:
-    static, auto = _captured(model, dict), _captured(model, dict, auto=True)
+    static = _captured(model, dict)
     return {
         "padded by hand": _within(contextlib.nullcontext, padded, trainer(model)),
         "padded, in a block": _within(symshape.track, padded, trainer(model)),
@@ -93,7 +96,7 @@ def ways(model: nn.Module) -> dict[str, Step]:
         "track, dynamic": _within(symshape.track, declared, trainer(model)),
         "track, auto": _within(lambda: symshape.track(auto=True), moved, trainer(model)),
         "capture, dynamic": _captured(model, declared),
-        "capture, auto": lambda batch: auto(moved(batch)),
+        "capture, auto": _captured(model, moved, auto=True),
     }
 
 

@@ -34,6 +34,7 @@ SymNode: Any = private("torch.fx.experimental.sym_node", "SymNode")
 TensorBase = private("torch._C", "TensorBase")
 
 no_functions = private("torch._C", "DisableTorchFunction")
+no_dispatch = private("torch._C", "_DisableTorchDispatch")
 no_subclass_functions = private("torch._C", "DisableTorchFunctionSubclass")
 all_functions = private("torch._C", "_EnableTorchFunction")
 function_mode_count = private("torch._C", "_len_torch_function_stack")
@@ -88,7 +89,7 @@ _from_functional = private("torch", "_from_functional_tensor")
 _replace_functional = private("torch", "_functionalize_replace")
 _commit_functional = private("torch", "_functionalize_commit_update")
 _propagate_xla_data = private("torch", "_propagate_xla_data")
-_sync_functional = private("torch", "_sync")
+_sync_functional = private("torch", "_functionalize_sync")
 # A tensor with no data, whose TensorImpl asks Python for its sizes and strides.
 make_wrapper = functools.partial(
     private("torch", "Tensor._make_wrapper_subclass"), dispatch_sizes_strides_policy="sizes"

@@ -55,7 +55,6 @@ def hook(
     return register
 
 
-@functools.lru_cache(maxsize=1024)
 def _stand_in(original: Any, hook: _Hook) -> Any:
     def call(*args: Argument, **kwargs: Argument) -> Result:
         target = original
@@ -79,15 +78,21 @@ def _targets(module: types.ModuleType, hook: _Hook) -> list[tuple[object, str]]:
     return [(owner, name)] if getattr(owner, name, None) else []
 
 
-def _replace(owner: Any, name: str, hook: _Hook) -> tuple[object, str, object, object]:
-    held, original = vars(owner).get(name), getattr(owner, name)
+@functools.lru_cache(maxsize=1024)
+def _replacement(owner: Any, name: str, held: int, hook: _Hook) -> tuple[object, object]:
+    """For what ``owner`` holds under that name, which is kept so that its id stays its own."""
+    original = getattr(owner, name)
     if isinstance(owner, type) and getattr(original, "__self__", None) is owner:
         original = inspect.getattr_static(owner, name)
     else:  # a method that is written in C++ comes wrapped
         original = getattr(original, "__func__", original)
-    stand_in = _stand_in(original, hook)
+    return vars(owner).get(name), _stand_in(original, hook)
+
+
+def _replace(owner: Any, name: str, hook: _Hook) -> tuple[object, str, object, object]:
+    held, stand_in = _replacement(owner, name, id(vars(owner).get(name)), hook)
     setattr(owner, name, stand_in)
-    return owner, name, held, vars(owner)[name]
+    return owner, name, held, stand_in
 
 
 def _has_news() -> bool:

@@ -86,7 +86,7 @@ def wanted_plain_sizes(error: RuntimeError) -> bool:
 def unobserved() -> Iterator[None]:
     """Run ops as if no block were open: not tracked, and not recorded."""
     functions = [core.pop_function_mode() for _ in range(core.function_mode_count())]
-    dispatches = [core.pop_dispatch_mode() for _ in core.dispatch_modes()]
+    dispatches = [core.pop_dispatch_mode() for _ in range(core.dispatch_mode_count())]
     try:
         with core.excluding_functionalize(False), no_func_transforms():
             yield

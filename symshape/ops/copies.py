@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
+import contextlib
+
 import torch
 from torch import Tensor
 
+from symshape._compat import core
 from symshape._compat.core import Argument, Func, OpOverload, Result
 from symshape._compat.names import aten
+from symshape._compat.transforms import is_transformed, unobserved
 from symshape._compat.trees import leaves, tensors_in
 from symshape.backends import primitives, traits
 from symshape.backends.traits import backend_of, lacks
@@ -18,7 +22,7 @@ from symshape.ops._kit.true_size import plain_copy, read_to_host
 from symshape.runtime.capacity import prepare_for
 from symshape.runtime.context import here, local, untracked
 from symshape.runtime.numbers.wrappers import SYMBOLIC
-from symshape.runtime.syncs import sync
+from symshape.runtime.syncs import note_accelerator, sync
 from symshape.tensors.known import Values, values_of
 from symshape.tensors.padded.broadcast import expanded
 from symshape.tensors.padded.value import Padded
@@ -119,13 +123,28 @@ def upload(func: Func, *args: Argument, **kwargs: Argument) -> Result:
         return NotImplemented
     if func is not Tensor.to and (len(args) > 1 or leaves(source, SYMBOLIC)):
         return NotImplemented
-    result = func(*args, **kwargs)
+    is_direct = func is Tensor.to and len(args) + len(kwargs) == 2 and _is_plain_move(source, where)
+    with unobserved() if is_direct else contextlib.nullcontext():
+        result = func(*args, **kwargs)
     if not (
         result.is_floating_point() or result.is_meta or (result.is_cpu and here().has_accelerator)
     ):
         with untracked():
             mirrors.note_upload(result, torch.as_tensor(source, device=traits.CPU))
     return result
+
+
+def _is_plain_move(source: Tensor, where: Argument) -> bool:
+    """Tracking has nothing to add to it."""
+    if not (backend_of(torch.device(where)).compiles_per_shape):
+        return False
+    if not here().has_accelerator:
+        note_accelerator()
+    with core.no_functions():
+        is_alone = core.dispatch_mode_count() == 1 and not core.function_mode_count()
+        return (
+            is_alone and source.is_contiguous() and not (is_transformed() or xla.HAS_32_BIT_LONGS)
+        )
 
 
 def _is_hosts_own(x: Tensor) -> bool:

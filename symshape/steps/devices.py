@@ -16,6 +16,7 @@ from symshape.runtime.numbers.wrappers import SYMBOLIC
 from symshape.steps.auto.promotion import is_from_data
 from symshape.steps.auto.watcher import named_devices
 from symshape.steps.recording import is_own
+from symshape.steps.scalars import is_a_literal
 from symshape.steps.stretches import Stretches
 
 
@@ -36,7 +37,8 @@ def of_call(
         if any(x.device.type == where.type for x in tensors):
             is_listed = is_from_data(func) and isinstance(args[-1] if args else (), list | tuple)
             return None if is_listed else where
-        if tensors or (is_from_data(func) and not leaves(args, SYMBOLIC)):
+        is_data = is_from_data(func) and not (func is torch.tensor and is_a_literal(args, kwargs))
+        if tensors or (is_data and not leaves(args, SYMBOLIC)):
             return None
         return xla.indexed(where)
     if where != CPU or not engine.follows_the_cpu or any(not x.is_cpu for x in tensors):

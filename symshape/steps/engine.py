@@ -11,7 +11,6 @@ from torch import Tensor
 from symshape._compat.core import Args, Func, Kwargs, Result
 from symshape._compat.trees import tensors_in
 from symshape.runtime.checks import Pending
-from symshape.runtime.numbers.extremes import Extreme
 from symshape.runtime.syncs import note_accelerator
 from symshape.steps import devices, following, history, keys, replaying, templates
 from symshape.steps.auto.watcher import Look
@@ -35,44 +34,41 @@ class Engine(Stretches):
         saved_to: Opaque | None = None,
     ) -> Result:
         """With ``saved_to``, it also gives what autograd saved, unless that has had the hooks."""
-        if self.stretch is not None and not self.inside:
-            result = self._follow(func, args, kwargs, saved_to)
-            if result is not MISSED:
-                return result
-        return self._missed(func, args, kwargs, frame, saved_to)
+        result = MISSED if self.inside else self.follow(func, args, kwargs, saved_to)
+        return self.missed(func, args, kwargs, frame, saved_to) if result is MISSED else result
 
-    def _follow(self, func: Func, args: Args, kwargs: Kwargs, saved_to: Opaque | None) -> Result:
+    def follow(
+        self, func: Func, args: Args, kwargs: Kwargs, saved_to: Opaque | None = None
+    ) -> Result:
         with self.lock:
-            stretch = self.stretch
-            if stretch is None or stretch.recorder or not keys.is_alone():
+            stretch, context = self.stretch, self.context
+            if stretch is None or stretch.recorder:
                 return MISSED
-            if self.context.reads != self.reads:
+            if context.reads != self.reads:
                 self.after_read()
             count, node = stretch.count, None
             try:
-                key, numbers = key_of(stretch, self.context, func, args, kwargs, saved_to)
+                key, numbers = key_of(stretch, context, func, args, kwargs, saved_to)
                 node = following.find(stretch, key, numbers)
             except Unfollowable:
                 pass
             if node is None or node.cause:
                 stretch.forget_since(count)
                 return MISSED
-            if node.seen:
-                stretch.scope.state.pop(Extreme, None)
-            result = following.take(stretch, self.context, node, numbers)
+            result = following.take(stretch, context, node, numbers)
         if node.is_urgent:
             self.flush(Request(is_cut=True))
         elif node.is_last:
             self.make_real("what comes next passes no mode")
         return result
 
-    def _missed(
+    def missed(
         self,
         func: Func,
         args: Args,
         kwargs: Kwargs,
         frame: FrameType | None,
-        saved_to: Opaque | None,
+        saved_to: Opaque | None = None,
     ) -> Result:
         if self.inside:
             return self.run(func, args, kwargs, frame, saved_to=saved_to)
@@ -94,7 +90,7 @@ class Engine(Stretches):
             if look and self.watcher:
                 self.watcher.pad_arrivals(look, func, args, kwargs, self.involves)
         self.open(where)
-        if (result := self._follow(func, args, kwargs, saved_to)) is not MISSED:
+        if (result := self.follow(func, args, kwargs, saved_to)) is not MISSED:
             return result
         if self.stretch is None:
             return self.run(func, args, kwargs, frame, look, saved_to)
@@ -146,7 +142,7 @@ class Engine(Stretches):
         args += (len(pending.failures),)
         if any(flag.device != stretch.device for flag in flags):
             self.make_real("a check is pending on another device")
-        elif self._follow(replaying.begin, args, {}, None) is MISSED:
+        elif self.follow(replaying.begin, args, {}, None) is MISSED:
             self._record(replaying.begin, args, {}, None, None)
 
     def _record(
@@ -195,14 +191,14 @@ class Engine(Stretches):
     def _recorded(
         self, stretch: Stretch, key: Hashable, node: Node, passing: dict[int, Tensor]
     ) -> Result:
-        position = len(stretch.scope.journal)  # type: ignore[arg-type]
+        count, position = stretch.count, len(stretch.scope.journal)  # type: ignore[arg-type]
         try:
             with self.own():
                 result = stretch.recorder.record(node, passing)
         except BaseException:
             self.abandon("it raised")
             raise
-        stretch.tape.add(stretch.node, key, node.simplified())
+        stretch.tape.add(stretch.node, key, node.simplified(count))
         stretch.advance(node, position)
         stretch.watched = len(stretch.path)
         if node.cause:

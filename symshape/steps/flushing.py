@@ -49,7 +49,7 @@ def compute(stretch: Stretch) -> None:
             return stretch.numbers[origin.index]
         if type(origin) is str:
             return stretch.scope.variables[origin].value
-        return stretch.scope.value_of(origin)
+        return stretch.value_of(origin)
 
     values = stretch.values
     for memory in stretch.memories.values():
@@ -156,21 +156,19 @@ def commit(stretch: Stretch, context: Context, maker: Maker) -> None:
     if flush.kind is Kind.COMMIT:
         stretch.drop_objects()
     live = {slot: x for slot, x in stretch.live().items() if slot not in flush.open}
+    tensors, results = dict(stretch.inputs), dict[int, list[Result]]()
     with plainly():
         _write(stretch, maker)
         needed = _needed(flush, [*live, *(slot for undo in flush.undos for slot in undo[1:])])
         made = {slot: maker.tensor(flush.kept[slot]) for slot in needed if slot in flush.kept}
-    tensors = dict(stretch.inputs)
-    results: dict[int, list[Result]] = {}
-    for slot in needed:
-        if origin := flush.remade.get(slot):
-            if id(origin.call.args) not in results:
-                with unreported(context), tracking(context, origin.call.state, None):
-                    found = perform(origin.call, tensors.__getitem__)
-                results[id(origin.call.args)] = leaves(found)
-            made[slot] = results[id(origin.call.args)][origin.position]
-        tensors[slot] = _finished(stretch, maker, slot, made.pop(slot), live.get(slot))
-    with plainly():
+        for slot in needed:
+            if origin := flush.remade.get(slot):
+                if id(origin.call.args) not in results:
+                    with unreported(context), tracking(context, origin.call.state, None):
+                        found = perform(origin.call, tensors.__getitem__)
+                    results[id(origin.call.args)] = leaves(found)
+                made[slot] = results[id(origin.call.args)][origin.position]
+            tensors[slot] = _finished(stretch, maker, slot, made.pop(slot), live.get(slot))
         _restore_state(stretch, context, flush, tensors)
 
 
@@ -214,15 +212,13 @@ def _finished(
         tensor = placeholder
     if type(tensor) is Tensor and stretch.scope.options.auto:
         promotion.made[tensor] = None
-    if meta.requires_grad or (slot in flush.knowledge):
-        with plainly():
-            if slot in flush.histories and tensor.grad_fn is None:
-                tensor = maker.with_history(tensor, flush.histories[slot])
-            elif meta.is_leaf and meta.requires_grad and not tensor.requires_grad:
-                tensor.requires_grad_()
-            if kept and kept.tracks_grad:
-                track_grad(tensor)
-            _restore_knowledge(stretch, flush, slot, tensor)
+    if slot in flush.histories and tensor.grad_fn is None:
+        maker.with_history(tensor, flush.histories[slot])
+    elif meta.is_leaf and meta.requires_grad and not tensor.requires_grad:
+        tensor.requires_grad_()
+    if kept and kept.tracks_grad:
+        track_grad(tensor)
+    _restore_knowledge(stretch, flush, slot, tensor)
     return tensor
 
 

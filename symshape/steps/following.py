@@ -9,7 +9,7 @@ import torch
 
 from symshape._compat.core import Argument, Result
 from symshape._compat.transforms import pristine
-from symshape._compat.trees import leaves, map_values
+from symshape._compat.trees import map_values
 from symshape.backends import primitives
 from symshape.backends.xla import seeds
 from symshape.dispatch import mirrors
@@ -17,6 +17,7 @@ from symshape.dispatch.mirrors import Mirror
 from symshape.runtime.checks import Pending
 from symshape.runtime.context import Context, current_site
 from symshape.runtime.journal import Declared
+from symshape.runtime.numbers.extremes import Extreme
 from symshape.runtime.numbers.symint import to_symint
 from symshape.runtime.symbols import declare
 from symshape.steps.calls import Slot, Symbolic
@@ -42,6 +43,11 @@ def _matches(stretch: Stretch, node: Node, numbers: list[float]) -> bool:
             return False
     if not (terms or bindings or guards):
         return True
+    if not any(binding.variable for binding in bindings):
+        value_of = stretch.value_of
+        return all(value_of(term) == numbers[at] for at, term in terms) and all(
+            value_of(term) == value for term, value in guards.items()
+        )
     variables, new = stretch.scope.variables, dict[str, int]()
 
     def lookup(name: str) -> Argument:
@@ -60,33 +66,40 @@ def _matches(stretch: Stretch, node: Node, numbers: list[float]) -> bool:
 
 def take(stretch: Stretch, context: Context, node: Node, numbers: list[float]) -> Result:
     """Do on the host what the call did, and give its results."""
+    scope, result = stretch.scope, node.result
     if match := node.match:
         _take_numbers(stretch, context, match, numbers)
-    stretch.advance(node, len(stretch.scope.journal))  # type: ignore[arg-type]
-    stretch.metas.update(node.metas)
-    result = node.result
-    if type(result) is Slot and len(node.metas) == 1 and result not in stretch.results:
-        meta = node.metas.get(result)
-        if meta and not (node.effects or node.is_urgent):
-            tensor = blank(stretch, result, meta)
-            stretch.results[result] = weakref.ref(tensor)
-            return tensor
+    if scope.state.get(Extreme) and node.seen:
+        del scope.state[Extreme]
+    stretch.advance(node, len(scope.journal))  # type: ignore[arg-type]
+    if node.metas:
+        stretch.metas.update(node.metas)
+    if node.effects:
+        _repeat(stretch, context, node.effects)
+    for layout, event in node.layouts:
+        scope.step.events.setdefault(layout, event.again(scope.variables))
+        context.recorder.step(scope.step)
+    if node.is_simple:
+        if not node.metas:
+            return stretch.tensor(result)
+        tensor = blank(stretch, result, node.metas[result])
+        stretch.results[result] = weakref.ref(tensor)
+        return tensor
     for slot, meta in node.metas.items():
         if slot in stretch.results and (changed := stretch.results[slot]()) is not None:
             changed._meta = meta  # type: ignore[attr-defined]
-    if node.effects:
-        _repeat(stretch, context, node.effects)
     if node.is_urgent:
         stretch.seeds.append(torch.get_rng_state())
     return map_values(lambda value: _given(stretch, value), result)
 
 
 def _take_numbers(stretch: Stretch, context: Context, match: Match, numbers: list[float]) -> None:
-    stretch.numbers += [numbers[at] for at in match.inputs]
+    for at in match.inputs:
+        stretch.numbers.append(numbers[at])
     for binding in match.bindings:
         binding.repeat(binding.value(numbers, lambda name: stretch.scope.variables[name].known))
-    stretch.handles += context.fresh
-    context.fresh.clear()
+        stretch.handles += context.fresh
+        context.fresh.clear()
 
 
 def _given(stretch: Stretch, value: Argument) -> Result:
@@ -114,9 +127,6 @@ def _repeat(stretch: Stretch, context: Context, effects: Effects) -> None:
     for failure in effects.failures:
         pending.expect(failure._replace(site=site))
         context.recorder.check(site, failure.message)
-    for layout, event in effects.layouts.items():
-        scope.step.events.setdefault(layout, event.again(scope.variables))
-        context.recorder.step(scope.step)
     for record in effects.recompiles:
         context.recorder.recompile(record)
     for leaf, grad in effects.grads.items():
@@ -133,17 +143,22 @@ def mirror_ref(slot: int) -> Ref:
 
 
 def mirror(stretch: Stretch, ref: Ref) -> Mirror | None:
-    """The host's copy of a value, which is computed only once one is asked for."""
-
-    def found(value: Argument) -> Argument:
-        if type(value) is not Ref:
-            return value
-        return stretch.knowledge[-value][1] if value < 0 else stretch.mirrors.get(value, Ref)
-
+    """The host's copy of a value, which is computed only once it is asked for."""
+    made, ops = stretch.mirrors, stretch.host_ops
     for node in stretch.path[stretch.mirrored :]:
-        for op in node.host_ops or ():
-            args, kwargs = map_values(found, (op.args, op.kwargs))
-            if not any(value is Ref for value in leaves((args, kwargs))):
-                stretch.mirrors.update(zip(op.result, mirrors.run(op.op, args, kwargs)))
-    stretch.mirrored = len(stretch.path)
-    return None if found(ref) is Ref else found(ref)
+        ops.update(node.host_ops or ())
+    stretch.mirrored, queue = len(stretch.path), [ref]
+    while queue:
+        if (last := queue[-1]) < 0:
+            made[last] = stretch.knowledge[-last][1]
+        if last in made:
+            queue.pop()
+        elif lacking := [source for source in ops[last].sources if source not in made]:
+            queue += lacking
+        else:
+            op = ops[last]
+            made.update(dict.fromkeys(op.result))
+            if all(made[source] for source in op.sources):
+                given = map_values(lambda v: made[v] if type(v) is Ref else v, op[1:3])
+                made.update(zip(op.result, mirrors.run(op.op, *given)))
+    return made[ref]

@@ -27,6 +27,12 @@ _CONSTANTS |= {torch.dtype, torch.device, torch.layout, torch.memory_format}
 _SEQUENCES = {tuple, list, torch.Size}
 
 
+# They are asked for every call.
+_is_grad_enabled, _is_inference = torch.is_grad_enabled, torch.is_inference_mode_enabled
+_any_autocast, _default_dtype = core.any_autocast, torch.get_default_dtype
+_dispatch_modes, _function_modes = core.dispatch_mode_count, core.function_mode_count
+
+
 def is_alone() -> bool:
     """Whether tracking's modes are the only ones that would see a call from the engine."""
     return core.dispatch_mode_count() == core.function_mode_count() == 1 and not is_transformed()
@@ -39,10 +45,12 @@ def key_of(
     key: list[Hashable] = [
         func,
         context.options.key,
-        torch.is_grad_enabled(),
-        torch.is_inference_mode_enabled(),
-        core.any_autocast() and casts(),
-        torch.get_default_dtype(),
+        _is_grad_enabled(),
+        _is_inference(),
+        _any_autocast() and casts(),
+        _default_dtype(),
+        _dispatch_modes() + _function_modes(),  # only with tracking's alone is a call recorded
+        is_transformed(),
     ]
     numbers: list[float] = []
     describe(stretch, args, key, numbers)
@@ -78,7 +86,7 @@ def describe(stretch: Stretch, values: Iterable[Argument], key: list, numbers: l
             key.append(slot)
         elif isinstance(value, Tensor):
             with core.no_functions():
-                key.append(stretch.slot_of(value) or stretch.meet(value))
+                key.append((stretch.recorder and stretch.slot_of(value)) or stretch.meet(value))
         elif is_ours(value):
             key.append((Term, term := to_term(value)))
             stretch.require_padded(symbols_of([term]))

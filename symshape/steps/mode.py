@@ -19,12 +19,12 @@ from symshape._compat.trees import tensors_in
 from symshape.backends.traits import backend_of
 from symshape.dispatch import mirrors, spellings
 from symshape.dispatch.block import opened
-from symshape.runtime.checks import read_checks
+from symshape.runtime.checks import Pending, read_checks
 from symshape.runtime.context import Context
 from symshape.steps import callbacks, flushing
 from symshape.steps.auto import promotion
 from symshape.steps.auto.watcher import named_devices
-from symshape.steps.engine import Engine
+from symshape.steps.engine import MISSED, Engine
 from symshape.steps.recording import sets_grads
 from symshape.steps.stretch import Stretch
 from symshape.tensors.placeholder import Placeholder
@@ -46,20 +46,50 @@ def _named(names: str) -> list[Func]:
 
 
 class StepMode(Engine, TorchFunctionMode):
-    _is_updating = False  # inside an optimizer's step
+    is_updating = False  # inside an optimizer's step
 
     @never_compiled
     def __torch_function__(
         self, func: Func, types: Types, args: Args = (), kwargs: Kwargs | None = None
     ) -> Result:
+        kwargs = kwargs or {}
         if (handler := _HANDLERS.get(func)) is not None:
-            return handler(self, func, args, kwargs or {}, sys._getframe(1))
-        return self.compute(func, args, kwargs or {}, sys._getframe(1))
+            return handler(self, func, args, kwargs, sys._getframe(1))
+        if self.inside or core.saved_tensor_hooks():
+            return self.compute(func, args, kwargs, sys._getframe(1))
+        result = self.follow(func, args, kwargs)
+        return self.missed(func, args, kwargs, sys._getframe(1)) if result is MISSED else result
 
     def compute(self, func: Func, args: Args, kwargs: Kwargs, frame: FrameType) -> Result:
         if core.saved_tensor_hooks() and torch.is_grad_enabled():
             return callbacks.call_saving(self, func, args, kwargs, frame)
         return self.call(func, args, kwargs, frame)
+
+    def before_update(self) -> None:
+        """A lazy stretch goes on through the step, unless that needs a read or is its second."""
+        stretch, self.is_updating = self.stretch, True
+        if stretch and stretch.is_lazy and not (stretch.has_update or self.context.state[Pending]):
+            stretch.has_update = True
+            self.show_watcher()
+        else:
+            self.end_step()
+            with self.working():
+                read_checks()
+            self.renew_scope()
+        if self.watcher:
+            self.watcher.visits.counts.clear()
+
+    def after_update(self) -> None:
+        self.is_updating = False
+        if self.stretch and self.stretch.is_lazy:
+            self.stretch.has_update = True
+        else:
+            self.end_step()
+        self.steps.after_update()
+        if self.watcher and not self.watcher.steps.program.calls_sync:
+            with self.working():
+                self.show_watcher()
+                self.watcher.end_step()
 
     @contextlib.contextmanager
     def as_the_program(self) -> Iterator[None]:
@@ -109,6 +139,9 @@ def _field(mode: StepMode, func: Func, args: Args, kwargs: Kwargs, frame: FrameT
 _SIZES = "size dim ndimension numel nelement stride storage_offset is_contiguous __len__"
 
 
+_OF_THE_SIZES = {*_getters("shape ndim"), *_named("size dim numel")}
+
+
 @_handles(*_getters("shape ndim"), *_named(_SIZES))
 def _size(mode: StepMode, func: Func, args: Args, kwargs: Kwargs, frame: FrameType) -> Result:
     if args and type(args[0]) is Placeholder:
@@ -116,6 +149,9 @@ def _size(mode: StepMode, func: Func, args: Args, kwargs: Kwargs, frame: FrameTy
         if name == "__get__":
             return getattr(args[0], func.__self__.__name__)  # type: ignore[attr-defined]
         return getattr(args[0], name)(*args[1:], **kwargs)
+    if args and type(args[0]) is torch.nn.Parameter and func in _OF_THE_SIZES:
+        with core.no_functions():
+            return func(*args, **kwargs)
     return func(*args, **kwargs)
 
 
@@ -254,6 +290,24 @@ def _read(mode: StepMode, func: Func, args: Args, kwargs: Kwargs, frame: FrameTy
     return mode.run(func, (x, *rest), kwargs, frame)
 
 
+@_handles(Tensor.add_, Tensor.item)
+def _counting(mode: StepMode, func: Func, args: Args, kwargs: Kwargs, frame: FrameType) -> Result:
+    """An optimizer counts its steps in tensors on the host, which no one else has to hear of."""
+    x, stretch = args[0], mode.stretch
+    if (
+        mode.is_updating
+        and type(x) is Tensor
+        and not kwargs
+        and not mode.context.state.get(Pending)
+    ):
+        with core.no_functions(), core.no_dispatch():
+            is_counter = x.is_cpu and x.dtype.is_floating_point and not (x.dim() or x.requires_grad)
+            is_free = is_counter and (not stretch or stretch.is_lazy or not stretch.involves(x))
+            if is_free and (len(args) == 1 or type(args[1]) is int):
+                return func(*args)
+    return (_read if func is Tensor.item else StepMode.compute)(mode, func, args, kwargs, frame)
+
+
 @_handles(Tensor.to)
 def _to(mode: StepMode, func: Func, args: Args, kwargs: Kwargs, frame: FrameType) -> Result:
     if mode.stretch and any(where.type == "cpu" for where in named_devices(func, args, kwargs)):
@@ -283,25 +337,14 @@ _PROFILER = Namespace("profiler")
 def _enter(mode: StepMode, func: Func, args: Args, kwargs: Kwargs, frame: FrameType) -> Result:
     """Every optimizer announces its step to the profiler. No failed check may reach the step."""
     if mode.context.in_block and args[0].startswith("Optimizer.step#"):
-        mode.end_step()
-        with mode.working():
-            read_checks()
-        mode.renew_scope()
-        mode._is_updating = True
-        if mode.watcher:
-            mode.watcher.visits.counts.clear()
-    with core.without_dispatch_mode(), core.no_functions():
+        mode.before_update()
+    with core.no_dispatch(), core.no_functions():
         return func(*args, **kwargs)
 
 
 @_handles(_PROFILER._record_function_exit, _PROFILER["_record_function_exit._RecordFunction"])
 def _exit(mode: StepMode, func: Func, args: Args, kwargs: Kwargs, frame: FrameType) -> Result:
-    with core.without_dispatch_mode(), core.no_functions():
+    with core.no_dispatch(), core.no_functions():
         func(*args, **kwargs)
-    if mode._is_updating:
-        mode._is_updating = False
-        mode.end_step()
-        mode.steps.after_update()
-        if mode.watcher and not mode.watcher.steps.program.calls_sync:
-            with mode.working():
-                mode.watcher.end_step()
+    if mode.is_updating:
+        mode.after_update()

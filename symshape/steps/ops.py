@@ -50,6 +50,16 @@ class Op(NamedTuple):
     written: tuple[Ref, ...] = ()  # roots
 
 
+class HostOp(NamedTuple):
+    """An op on mirrors."""
+
+    op: OpOverload
+    args: Args
+    kwargs: Kwargs
+    result: list[Ref]
+    sources: list[Ref]
+
+
 class Seed(NamedTuple):
     """The ops after this draw from the seed that the stretch noted at ``number``."""
 
@@ -82,7 +92,7 @@ class OpLog(core.TorchDispatchMode):
         self.scope, self.device = scope, device
         self.is_lazy = backend_of(device).compiles_per_shape
         self.ops: list[Op | Seed] = []
-        self.host_ops: list[Op] = []  # on mirrors
+        self.host_ops: list[HostOp] = []
         self.sources: dict[Ref, Source] = {}
         self.views: dict[Ref, Op] = {}
         self.roots: dict[Ref, Ref] = {}
@@ -150,7 +160,7 @@ class OpLog(core.TorchDispatchMode):
                 lambda v: self.mirrors[v] if type(v) is Mirror else v, (args, kwargs)
             )
             refs = [self.mirrors.setdefault(mirror, self.new_ref()) for mirror in results]
-            self.host_ops.append(Op(op, *given, refs))  # type: ignore[call-arg]
+            self.host_ops.append(HostOp(op, *given, refs, leaves(given, Ref)))  # type: ignore[call-arg]
 
     def ref(self, tensor: Tensor) -> Ref | None:
         """Autograd makes shallow copies of tensors, and tells no mode. Their memory tells."""

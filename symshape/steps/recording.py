@@ -291,17 +291,18 @@ class _Watch:
         if draws or node.is_urgent:
             stretch.seeds.append(self.seed)
             self.recorder.note_seed(ops)
-        node.host_ops = log.host_ops[host_ops:] or None
+        node.host_ops = {ref: op for op in log.host_ops[host_ops:] for ref in op.result} or None
         effects = Effects(
             [Declared(c.name, c.variable.again()) if type(c) is Declared else c for c in made],
             pending.failures[failures:],
             list(pending.facts)[facts:] if len(pending.facts) > facts else [],
-            _last(scope.step.events, len(scope.step.events) - layouts),
             log.recompiles,
             grads,
             draws,
         )
-        node.effects = effects or None
+        events = scope.step.events
+        node.layouts = list(itertools.islice(reversed(events.items()), len(events) - layouts))[::-1]
+        node.effects = effects if any(effects) else None
         if effects.changes or effects.failures:
             stretch.sites[len(stretch.path)] = self.site
         return None
@@ -309,10 +310,6 @@ class _Watch:
 
 def _is_known(change: Declared) -> bool:
     return change.variable.known is not None
-
-
-def _last(table: dict, count: int) -> dict:
-    return dict(reversed(list(itertools.islice(reversed(table.items()), count))))
 
 
 def _is_urgent(ops: list[Op | Seed], given: list[Tensor]) -> bool:

@@ -32,9 +32,19 @@ def _stem(func: Func) -> str:
     return getattr(func, "__name__", "").removeprefix(_FOREACH).strip("_")
 
 
+def is_a_literal(args: Args, kwargs: Kwargs) -> bool:
+    """For ``torch.tensor``: a real number, or no numbers, as opposed to the host's data."""
+    if len(args) != 1 or kwargs.keys() - {"dtype", "device"}:
+        return False
+    is_real = (kwargs.get("dtype") or torch.float32) in (torch.float32, torch.float64)
+    return (type(args[0]) is float and is_real) or (type(args[0]) is list and not args[0])
+
+
 def takes_tensors(func: Func, args: Args, kwargs: Kwargs, device: torch.device) -> bool:
     """Whether ``call`` can stand for this one."""
     stem, tensors = _stem(func), tensors_in(args)
+    if func is torch.tensor:
+        return is_a_literal(args, kwargs) and type(args[0]) is float
     if isinstance(func, core.OPS) or kwargs.keys() - {_SCALES.get(stem)} or tensors_in(kwargs):
         return False
     if not all(x.dtype.is_floating_point and x.device == device for x in tensors):
@@ -51,6 +61,8 @@ def takes_tensors(func: Func, args: Args, kwargs: Kwargs, device: torch.device) 
 
 def call(func: Func, args: Args, kwargs: Kwargs, operand: Operand) -> Result:
     name, stem = func.__name__, _stem(func)
+    if func is torch.tensor:
+        return operand(args[0], kwargs.get("dtype") or torch.get_default_dtype()).clone()
     if name.startswith(_FOREACH):
         return _each(name.removeprefix(_FOREACH), args, kwargs, operand)
     with core.no_functions():

@@ -25,9 +25,10 @@ from symshape.runtime.log.source import Site, user_site
 from symshape.runtime.scope import Handle, Scope
 from symshape.steps.calls import Opaque, Unfollowable
 from symshape.steps.memory import Memory
-from symshape.steps.ops import Ref
+from symshape.steps.ops import HostOp, Ref
 from symshape.steps.tape import Node, Patience, Tape
 from symshape.symbolic.intervals import Interval
+from symshape.symbolic.terms import Term
 from symshape.tensors import known, may_alias
 from symshape.tensors.placeholder import Meta, Placeholder, blank
 from symshape.tensors.tensor import GradTracked, Tracked, is_forgotten_view, layout_of, memory_key
@@ -72,12 +73,16 @@ class Stretch:
         self.grads: dict[int, Tensor | None] = {}  # of leaves, where the real ones are out of date
 
         self.values: dict[Ref, Tensor] = {}  # the roots that flushes have computed
-        self.mirrors: dict[Ref, Mirror] = {}
+        self.mirrors: dict[Ref, Mirror | None] = {}
+        self.host_ops: dict[Ref, HostOp] = {}
         self.computed = self.mirrored = self.watched = 0  # how much of the path
         self.reads: dict[Site, int] = {}  # the number of slots when each line last read
         self.shapes: dict[Sizes, torch.Size] = {}
+        self._terms: dict[Term, Argument] = {}
         self.handles: list[Handle] = []
         self.witnesses: dict[int, Hashable] | None = None  # of memories, while it is suspended
+        self._has_links = may_alias.has_links()
+        self.has_update = False  # an optimizer's step is among its calls
         self.verified: set[str] = set()  # symbols that were within their guessed capacities
         self.capture = here().options.capture
         self.has_departed = False
@@ -157,6 +162,12 @@ class Stretch:
         self.path.append(node)
         self.positions.append(position)
 
+    def value_of(self, term: Term) -> Argument:
+        """Within a stretch no name is taken again."""
+        if term not in self._terms:
+            self._terms[term] = self.scope.value_of(term)
+        return self._terms[term]
+
     def tensor(self, slot: int) -> Argument:
         """The object in a slot. If the program has let go of a result, that is a new one."""
         if slot in self.inputs:
@@ -165,13 +176,15 @@ class Stretch:
         if found is None:
             found = blank(self, slot, self.metas[slot])
             self.results[slot] = weakref.ref(found)
-        core.revive(found)
+        elif self.recorder:
+            core.revive(found)
         return found
 
     def live(self) -> dict[int, Tensor]:
         """The results that something still holds."""
-        for slot in [s for s in self.grads if s in self.results and self.results[s]() is None]:
-            del self.grads[slot]
+        for slot in self.grads.keys() - self.inputs.keys():
+            if slot not in self.results or self.results[slot]() is None:
+                del self.grads[slot]
         found = {slot: x for slot, ref in self.results.items() if (x := ref()) is not None}
         for tensor in found.values():
             core.revive(tensor)
@@ -209,26 +222,26 @@ class Stretch:
 
     def meet(self, tensor: Tensor) -> Hashable:
         """Make a tensor an input. Gives all that a call may take for granted about it."""
-        is_hosts = tensor.is_cpu and self.is_lazy
+        is_hosts = self.is_lazy and tensor.is_cpu
         if not (self.can_hold(tensor) and (is_hosts or tensor.device == self.device)):
             raise Unfollowable("it takes a tensor of another kind or device")
-        if tensor.grad_fn is not None or (tensor.requires_grad and not _may_take_grad(tensor)):
+        takes_grad, base, dtype = tensor.requires_grad, core.base_of(tensor), tensor.dtype
+        # A view that was made with gradients off claims to need them, and is a leaf.
+        if takes_grad and (not tensor.is_leaf or (base is not None and base.requires_grad)):
             raise Unfollowable("it takes a tensor with a gradient history from before the stretch")
-        if is_hosts:
-            tensor = self._copied(tensor)
-        kind, dtype = type(tensor), tensor.dtype
-        memory, layout = self._memory_of(tensor)
+        if self._has_links and may_alias.is_linked(tensor):
+            raise Unfollowable("it takes a tensor that may be a view of another")
+        tensor = self._copied(tensor) if is_hosts else tensor
+        memory, layout = self._memory_of(tensor, base)
         memory.users.append(slot := self.add(tensor))
         self.versions[slot] = core.version(tensor)
-        flags = kind is Tracked, is_hosts, tensor.requires_grad, tensor.is_inference()
-        if may_alias.has_links() and may_alias.is_linked(tensor):
-            raise Unfollowable("it takes a tensor that may be a view of another")
+        key = memory.number, layout, dtype, is_hosts, takes_grad, tensor.is_inference()
         if dtype.is_floating_point or dtype.is_complex or is_hosts:
-            return memory.number, layout, dtype, flags
+            return key
         if known.has_symbols(tensor):
             raise Unfollowable("it takes a mask or a count whose symbol is from before the stretch")
         bounds, mirror = self.knowledge[slot] = known.noted_range(tensor), mirrors.of(tensor)
-        return memory.number, layout, dtype, flags, bounds, mirror and mirror.from_host
+        return key, bounds, mirror and mirror.from_host
 
     def require_padded(self, symbols: frozenset[str]) -> None:
         if any(self.scope.variables[name].exact for name in symbols):
@@ -242,7 +255,7 @@ class Stretch:
         with pristine():
             return tensor.clone()
 
-    def _memory_of(self, tensor: Tensor) -> tuple[Memory, Hashable]:
+    def _memory_of(self, tensor: Tensor, base: Tensor | None) -> tuple[Memory, Hashable]:
         key, data, layout = memory_key(tensor), tensor, tensor.shape
         if type(tensor) is Tracked:
             storage = tensor._storage
@@ -251,9 +264,9 @@ class Stretch:
             data, layout = storage.buffer, (layout_of(tensor), home, storage.tracks_grad)  # type: ignore[assignment]
         elif not self.is_lazy:
             layout = layout_of(tensor)  # type: ignore[assignment]
-        elif core.base_of(tensor) is not None and is_forgotten_view(tensor):
-            data, layout = core.base_of(tensor), layout_of(tensor)  # type: ignore[assignment]
-        is_plain = isinstance(key, torch.UntypedStorage)
+        elif base is not None and is_forgotten_view(tensor):
+            data, layout = base, layout_of(tensor)  # type: ignore[assignment]
+        is_plain = type(key) is torch.UntypedStorage
         if is_plain and not self.is_lazy and (not key.resizable() or key.is_shared()):  # type: ignore[attr-defined]
             raise Unfollowable("it takes a tensor whose memory numpy or another process has too")
         memory = self.memories.get(id(key))
@@ -274,14 +287,15 @@ class Stretch:
 
     def forget_since(self, count: int) -> None:
         """Take back the inputs that a call brought which is not to be a part of the stretch."""
-        for slot in range(count, self.count):
-            del self.slots[id(self.inputs.pop(slot))]
-            self.versions.pop(slot, None)
-            self.knowledge.pop(slot, None)
-        for key, memory in list(self.memories.items()) if count < self.count else ():
-            memory.users = [slot for slot in memory.users if slot < count]
-            if not memory.users:
-                del self.memories[key]
+        for slot in reversed(range(count, self.count)):
+            del self.slots[id(value := self.inputs.pop(slot))]
+            if self.versions.pop(slot, None) is not None:
+                self.knowledge.pop(slot, None)
+                with core.no_functions():
+                    users = self.memories[key := id(memory_key(value))].users
+                users.pop()
+                if not users:
+                    del self.memories[key]
         self.count = count
 
     def changed_inputs(self) -> list[int]:
@@ -313,9 +327,3 @@ def _has_memory(tensor: Tensor) -> bool:
     return not (
         core.has_symbolic_sizes(tensor) or is_wrapper(tensor) or tensor.is_quantized
     ) and core.has_storage(tensor)
-
-
-def _may_take_grad(tensor: Tensor) -> bool:
-    """A view that was made with gradients off claims to need them, and is a leaf."""
-    base = core.base_of(tensor)
-    return base is None or not base.requires_grad

@@ -188,7 +188,7 @@ class Stretches:
         stretch.patience.note(not stretch.has_departed)
         self.stretch = None
         stretch.close()
-        self._wants_scope |= stretch.scope.count_unused() > _MOST_UNUSED
+        self._wants_scope |= stretch.has_update or stretch.scope.count_unused() > _MOST_UNUSED
 
     def settle(self, tensors: Sequence[Tensor] | None = None) -> None:
         if self.is_busy:
@@ -215,8 +215,9 @@ class Stretches:
         is_loop = site in self._read_at  # as in one that never calls torch_xla.sync()
         since = stretch.reads.get(site, 0) if is_loop else 0
         stretch.reads[site] = stretch.count
-        found = self.flush(Request(True, is_loop, since=since), subject)
-        if is_loop and self.stretch is None:
+        ends_step = is_loop or stretch.has_update
+        found = self.flush(Request(True, ends_step, since=since), subject)
+        if ends_step and self.stretch is None:
             self._read_at, self._wants_scope = set(), True
         self._read_at.add(site)
         return found

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import enum
 import weakref
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -16,8 +16,8 @@ from symshape.runtime.journal import Change
 from symshape.runtime.log.records import Event, RecompileRecord
 from symshape.steps.auto.promotion import Binding
 from symshape.steps.auto.watcher import Seen
-from symshape.steps.calls import Call
-from symshape.steps.ops import Op
+from symshape.steps.calls import Call, Slot
+from symshape.steps.ops import HostOp, Ref
 from symshape.symbolic.terms import Term
 from symshape.tensors.placeholder import Meta
 
@@ -52,13 +52,9 @@ class Effects(NamedTuple):
     changes: list[Change]
     failures: list[Failure]  # of the checks that it defers
     facts: list[Term]  # which rest on those
-    layouts: dict[Layout, Event]
     recompiles: list[RecompileRecord]
     grads: dict[int, int | None]  # the slot of each leaf's new gradient
     draws: int  # from XLA's seed
-
-    def __bool__(self) -> bool:
-        return any(self)
 
 
 @dataclass(eq=False, slots=True)
@@ -72,9 +68,11 @@ class Node:
     metas: dict[int, Meta] = field(default_factory=dict)  # of the slots that it makes or changes
     slots: int = 0  # of the stretch after it
     relaid: tuple[int, ...] = ()  # the slots whose layout it changes in place
+    layouts: Sequence[tuple[Layout, Event]] = ()  # that it is the first to give, for reports
     effects: Effects | None = None
-    host_ops: list[Op] | None = None
+    host_ops: dict[Ref, HostOp] | None = None  # by each of their results
     digest: int = 0
+    is_simple: bool = False  # it gives one tensor, and does nothing else
     is_urgent: bool = False  # it draws on the host's generator, or may raise on its data
     is_last: bool = False  # what came next passed no mode
     is_outdated: bool = False  # a flush that let go of what a later call has turned out to need
@@ -83,8 +81,10 @@ class Node:
     seen: Seen | None = None
     children: dict[Hashable, list[Node]] = field(default_factory=dict)
 
-    def simplified(self) -> Node:
-        """With no ``match``, if comparing the numbers will do."""
+    def simplified(self, count: int) -> Node:
+        """With no ``match``, if comparing the numbers will do. There were ``count`` slots."""
+        if type(self.result) is Slot and not (self.effects or self.is_urgent):
+            self.is_simple = self.metas.keys() == ({self.result} if self.result >= count else set())
         is_plain = all(n == n and (n or type(n) is int) for n in self.numbers)
         if self.match and is_plain and not any(self.match[1:]):
             self.match = None

@@ -31,7 +31,6 @@ def _settle(tensors: list[Tensor]) -> None:
 
 
 @hook(xla.BINDINGS, xla.takes_tensors, on_any_thread=True)
-@hook("torch.nn.parameter", "Parameter.__new__", on_any_thread=True)
 @hook("torch._C", "ScriptFunction.__call__", on_any_thread=True)
 @hook("torch._functorch.vmap", "_add_batch_dim", on_any_thread=True)
 @hook(

@@ -95,11 +95,12 @@ class Placeholder(Shaped):
             return read(context.scope.term_from(self._scope, sizes[0]), "len()")
 
 
+_make, _STRIDED = core.make_blank, torch.strided
 _FIELDS = "_stretch", "_slot", "_meta"
 
 
 def blank(stretch: Deferred, slot: int, meta: Meta) -> Placeholder:
-    tensor = core.make_blank(Placeholder, meta.shape, dtype=meta.dtype, device=meta.device)
+    tensor = _make(Placeholder, meta.shape, None, None, None, meta.dtype, _STRIDED, meta.device)
     tensor._stretch, tensor._slot, tensor._meta = stretch, slot, meta
     return tensor
 

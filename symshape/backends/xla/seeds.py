@@ -10,16 +10,19 @@ import torch
 
 from symshape.backends.xla import bindings as xla
 
-_MOST_DRAWS = 1024
-
 
 def draws_between(seed: Any, later: Any) -> int | None:
-    """How many random ops lead from one seed to the other, if not too many do."""
-    for draws in range(_MOST_DRAWS):
-        if seed == later:
-            return draws
-        seed = (214013 * seed + 2531011) % 2**64
-    return None
+    """How many random ops lead from one seed to the other, if fewer than 1,024 do.
+
+    Each takes a seed to ``factor * seed + term``. A run of 2**n ops flips bit n and none below it,
+    so the low ten bits tell which runs to take.
+    """
+    factor, term, draws = 214013, 2531011, 0
+    for bit in range(10):
+        if (seed ^ later) >> bit & 1:
+            seed, draws = (factor * seed + term) % 2**64, draws + (1 << bit)
+        factor, term = factor * factor % 2**64, (factor + 1) * term % 2**64
+    return draws if seed == later else None
 
 
 def draw(count: int, device: torch.device) -> None:

@@ -45,25 +45,31 @@ def with_sizes(tensor: Tensor, sizes: Sizes, where: torch.device) -> Tensor:
     if in_func_transform() or is_differentiated(tensor):
         prepare_for(where, sizes)
         return cut_to(tensor.to(where), to_symints(sizes))
-    return _Pad.apply(tensor, sizes, where)
+    with core.no_functions():
+        is_recorded = tensor.requires_grad and torch.is_grad_enabled()
+    return (_Pad.apply if is_recorded else _padded)(tensor, sizes, where)
+
+
+def _padded(tensor: Tensor, sizes: Sizes, where: torch.device) -> Tensor:
+    with untracked():
+        prepare_for(where, sizes)
+        reserve(sizes, tensor.dtype)
+        source = _source(tensor)
+        data = Padded(source).resized(sizes).data.clone(memory_format=torch.contiguous_format)
+        order = general_order(layout_of(tensor)) if dense_order(layout_of(tensor)) else None
+        result = wrap_buffer(data.to(where), dense(sizes, order))
+        if data.is_cpu:
+            known.remember(result, _HOST_COPY, data)
+        if data.is_cpu and all(variable.from_host for variable in _variables(sizes)):
+            mirrors.note_upload(result, fit(data, list(map(here().scope.on_host, sizes))))
+        return result
 
 
 class _Pad(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Ctx, tensor: Tensor, sizes: Sizes, where: torch.device) -> Tensor:
         ctx.sizes, ctx.device = tensor.shape, tensor.device
-        with untracked():
-            prepare_for(where, sizes)
-            reserve(sizes, tensor.dtype)
-            source = _source(tensor)
-            data = Padded(source).resized(sizes).data.clone(memory_format=torch.contiguous_format)
-            order = general_order(layout_of(tensor)) if dense_order(layout_of(tensor)) else None
-            result = wrap_buffer(data.to(where), dense(sizes, order))
-            if data.is_cpu:
-                known.remember(result, _HOST_COPY, data)
-            if data.is_cpu and all(variable.from_host for variable in _variables(sizes)):
-                mirrors.note_upload(result, fit(data, list(map(here().scope.on_host, sizes))))
-            return result
+        return _padded(tensor, sizes, where)
 
     @staticmethod
     def backward(ctx: Ctx, grad: Tensor) -> Result:

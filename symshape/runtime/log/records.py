@@ -7,7 +7,7 @@ import itertools
 import weakref
 from collections.abc import Hashable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -60,8 +60,7 @@ def within(name: str, bounds: Interval) -> str:
     return f"{low} <= {name}" + ("" if high is None else f" <= {high}")
 
 
-@dataclass(frozen=True)
-class Event:
+class Event(NamedTuple):
     """The first op of a step to produce some symbolic layout."""
 
     op: str
@@ -72,7 +71,8 @@ class Event:
     known: dict[str, int | None]  # the symbols' values then, since a loop reuses their names
 
     def again(self, variables: dict[str, Variable]) -> Event:
-        return dataclasses.replace(self, known={n: variables[n].known for n in self.known})
+        known = {name: variables[name].known for name in self.known}
+        return Event(self.op, self.site, self.inputs, self.dtype, self.buffer, known)
 
 
 @dataclass(eq=False)

@@ -36,6 +36,7 @@ from symshape.runtime.numbers.wrappers import SYMBOLIC, SymInt
 from symshape.runtime.sizes import hold, to_term
 from symshape.runtime.symbols import declare
 from symshape.steps.auto.call_sites import Place, Slot
+from symshape.steps.scalars import is_a_literal
 from symshape.symbolic.evaluate import evaluate
 from symshape.symbolic.intervals import Interval
 from symshape.symbolic.terms import Dim, Term
@@ -131,7 +132,7 @@ def symbolic(value: Argument) -> Argument:
 class Promotion:
     """One call on the device ``where``, at ``place``."""
 
-    is_for_arrivals = False
+    is_for_arrivals = is_a_move = False
 
     def __init__(self, func: Func, place: Place, where: torch.device) -> None:
         self.name, self.slots, self.where = getattr(func, "__name__", ""), place.slots, where
@@ -174,6 +175,7 @@ class Promotion:
         name = self.name
         if name in _FROM_DATA:
             return args, kwargs
+        self.is_a_move = name == "to" and len(args) + len(kwargs) == 2
         writes = name[-1:] == "_" and (name[-2:] != "__" or name[:3] in ("__i", "__s"))
         self.target = args[0] if writes and args else kwargs.get("out")
         if name == "interpolate" and args and kwargs.get("recompute_scale_factor"):
@@ -279,7 +281,8 @@ class Promotion:
                 mirrors.note_upload(x, source)
             return x
         if x.is_cpu and self.where.type != "cpu":
-            return x if is_written else self._replacing(x, _padded(x, sizes, x.device, self.where))
+            on = self.where if self.is_a_move and position == 0 else x.device
+            return x if is_written else self._replacing(x, _padded(x, sizes, on, self.where))
         if x.requires_grad:
             return x
         if backend_of(x.device).has_strides:
@@ -391,7 +394,7 @@ def as_a_move(
 ) -> tuple[Func, Args, Kwargs]:
     """``torch.tensor(data, device=where)`` as the tensor on the host, and its move."""
     is_plain = args and is_from_data(func) and not leaves(args[-1], (Tensor, *SYMBOLIC))
-    if not is_plain or kwargs.get("requires_grad"):
+    if not is_plain or kwargs.get("requires_grad") or is_a_literal(args, kwargs):
         return func, args, kwargs
     with untracked():
         return Tensor.to, (func(*args, **kwargs | {"device": traits.CPU}), where), {}

@@ -75,7 +75,7 @@ class Watcher:
             return None, False
         where = traits.most_static([x.device for x in tensors] + named)
         if backend_of(where).compiles_per_shape:
-            return where if where.index is not None else torch.empty(0, device=where).device, True
+            return xla.indexed(where), True
         if self.context.has_accelerator or not backend_of(where).has_values:
             return None, False
         return where, bool(named) or any(isinstance(x, Shaped) for x in tensors)
