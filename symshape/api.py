@@ -10,7 +10,6 @@ import sympy
 import torch
 from torch import Tensor
 
-import symshape.ops  # noqa: F401  (which fills the tables)
 from symshape._compat import core
 from symshape._compat.core import Argument, Func, Result
 from symshape.dispatch import registry

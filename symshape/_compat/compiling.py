@@ -33,7 +33,7 @@ def only_graphs(function: Func) -> Func:
 
     actions = _frames._FrameAction
     strategy = _frames._FrameExecStrategy(actions.SKIP, actions.DEFAULT)
-    _frames.set_code_exec_strategy(call.__code__, strategy)
+    _frames.set_code_exec_strategy(call.__code__, strategy)  # type: ignore[attr-defined]
     call._torchdynamo_disable = True  # type: ignore[attr-defined]
     return call
 

@@ -303,7 +303,7 @@ def grad_of(tensor: torch.Tensor) -> torch.Tensor | None:
 def drop_hooks(tensor: torch.Tensor) -> None:
     """Their table stays with the Python object, whatever becomes of the tensor."""
     if tensor._backward_hooks is not None:
-        tensor._backward_hooks = None  # type: ignore[assignment]
+        tensor._backward_hooks = None
 
 
 def has_node_hooks(node: Any) -> bool:

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from symshape._compat import core, fx
-from symshape._compat.core import Args, Argument, Func, Kwargs, OpOverload, Result
+from symshape._compat.core import Args, Func, Kwargs, OpOverload, Result
 from symshape._compat.transforms import no_func_transforms
 from symshape._effects import no_plan
 from symshape.backends.xla import bindings as xla
@@ -29,11 +29,13 @@ from symshape.symbolic.terms import Term
 class Engine(Protocol):
     """What tracking has to tell the function mode that defers a block's calls."""
 
-    is_deferring: bool  # a stretch is open, and none of its calls is running
-
     def __enter__(self) -> object: ...
 
-    def __exit__(self, *exception: Argument) -> None: ...
+    def __exit__(self, kind: Argument, error: Argument, traceback: Argument, /) -> None: ...
+
+    @property
+    def is_deferring(self) -> bool:
+        """A stretch is open, and none of its calls is running."""
 
     def before_read(self) -> None:
         """The host is about to read the device, so sizes and flags must have their values."""

@@ -7,6 +7,7 @@ import sys
 from collections.abc import Iterator
 from types import FrameType
 
+import symshape.ops  # noqa: F401  (which fills the tables)
 from symshape.dispatch.block import block
 from symshape.runtime.context import current_site, here
 from symshape.runtime.log.source import Site, is_our_file

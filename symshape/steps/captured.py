@@ -8,7 +8,6 @@ import math
 import warnings
 from typing import TypeAlias
 
-import symshape.api  # noqa: F401  (which fills the tables of rules)
 from symshape._compat import compiling
 from symshape._compat.core import Argument, Func, Result
 from symshape._compat.transforms import unobserved

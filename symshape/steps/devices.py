@@ -25,7 +25,7 @@ def of_call(
 ) -> torch.device | None:
     """None for a call that is to be made at once, as one that moves the host's data is."""
     if is_own(func) and not tensors:
-        return engine.stretch and engine.stretch.device
+        return engine.stretch.device if engine.stretch else None
     if not _is_torchs(func):
         return None
     where = traits.most_static(

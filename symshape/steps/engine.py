@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Sequence
+import contextlib
+from collections.abc import Hashable, Iterator, Sequence
 from types import FrameType
 
 import torch
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 
+from symshape._compat import core
 from symshape._compat.core import Args, Func, Kwargs, Result
 from symshape._compat.trees import tensors_in
 from symshape.runtime.checks import Pending
@@ -24,7 +27,7 @@ from symshape.steps.tape import Node
 MISSED = object()
 
 
-class Engine(Stretches):
+class Engine(Stretches, TorchFunctionMode):
     def call(
         self,
         func: Func,
@@ -96,6 +99,12 @@ class Engine(Stretches):
             return self.run(func, args, kwargs, frame, look, saved_to)
         return self._record(func, args, kwargs, look, saved_to)
 
+    @contextlib.contextmanager
+    def as_the_program(self) -> Iterator[None]:
+        """From inside a handler, where torch has taken this mode off."""
+        with self, core.all_functions():
+            yield
+
     def may_defer(self, where: torch.device, tensors: Sequence[Tensor]) -> bool:
         """Whether a call on these can be a part of a stretch, as far as is plain beforehand."""
         if self.stretch and self.stretch.device != where:
@@ -138,8 +147,8 @@ class Engine(Stretches):
                 note_accelerator()
         flags = list(pending.flags.values())
         settings = devices.settings(stretch.device), self.context.in_block
-        args = replaying.Start(pending), self.site, stretch.device, *settings, flags
-        args += (len(pending.failures),)
+        checks = flags, len(pending.failures)
+        args = replaying.Start(pending), self.site, stretch.device, *settings, *checks
         if any(flag.device != stretch.device for flag in flags):
             self.make_real("a check is pending on another device")
         elif self.follow(replaying.begin, args, {}, None) is MISSED:

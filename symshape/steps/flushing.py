@@ -45,9 +45,9 @@ def compute(stretch: Stretch) -> None:
 
     def fetch(source: Source) -> Argument:
         origin = source.origin
-        if type(origin) is Number:
+        if isinstance(origin, Number):
             return stretch.numbers[origin.index]
-        if type(origin) is str:
+        if isinstance(origin, str):
             return stretch.scope.variables[origin].value
         return stretch.value_of(origin)
 
@@ -130,7 +130,7 @@ def overflows(stretch: Stretch, context: Context, maker: Maker) -> bool:
     for name, ref in maker.flush.variables.items():
         variable = stretch.scope.variables[name]
         if variable.capacity and name not in stretch.verified:
-            value = primitives.download(maker.values[ref]).item()
+            value = int(primitives.download(maker.values[ref]))
             if not stretch.capture.holds(variable, value):  # type: ignore[union-attr]
                 return True
             stretch.verified.add(name)
@@ -195,11 +195,11 @@ def _needed(flush: Flush, slots: list[int | None]) -> list[int]:
     queue = [slot for slot in slots if slot in flush.kept or slot in flush.remade]
     found = set(queue)
     for slot in queue:
-        if origin := flush.remade.get(slot):  # type: ignore[arg-type]
+        if origin := flush.remade.get(slot):
             sources = set(origin.call.slots()) - found
             found |= sources
             queue += sources
-    return sorted(slot for slot in found if slot in flush.kept or slot in flush.remade)  # type: ignore[type-var]
+    return sorted(slot for slot in found if slot in flush.kept or slot in flush.remade)
 
 
 def _finished(

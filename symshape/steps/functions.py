@@ -25,7 +25,9 @@ from symshape.tensors.tensor import track_grad
 
 
 class _Context(FunctionCtx):
-    to_save = dirty_tensors = non_differentiable = ()  # type: ignore[assignment]
+    to_save: Any = ()
+    dirty_tensors: Any = ()
+    non_differentiable: Any = ()
     materialize_grads = True
     saved_tensors: Args
 

@@ -38,7 +38,7 @@ def watch(roots: Iterable[Tensor], frees: bool) -> None:
         if hasattr(node, "variable"):
             if core.has_node_hooks(node):
                 give_up("a leaf's node in the graph has hooks")
-        elif frees and _saves_tensors(type(node)):
+        elif frees and _saves_tensors(node.__class__):
             node.register_prehook(functools.partial(_spend, node.metadata))
         news = {parent: None for parent, _ in node.next_functions if parent and parent not in seen}
         seen.update(news)
@@ -51,7 +51,7 @@ def _spend(metadata: dict[str, bool], grads: object) -> None:
 
 def is_spent(tensor: Tensor, usable: set[Any]) -> bool:
     """Whether a backward from it would reach what has been freed. ``usable`` nodes would not."""
-    queue, seen = [tensor.grad_fn], {tensor.grad_fn}
+    queue, seen = list[Any]([tensor.grad_fn]), {tensor.grad_fn}
     while queue:
         if (node := queue.pop()) is None or node in usable:
             continue

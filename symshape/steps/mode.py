@@ -9,7 +9,6 @@ from types import FrameType
 
 import torch
 from torch import Tensor
-from torch.overrides import TorchFunctionMode
 
 from symshape._compat import core
 from symshape._compat.core import Args, Argument, Func, Kwargs, Result, Types
@@ -34,7 +33,11 @@ _HANDLERS: dict[Func, Func] = {}
 
 
 def _handles(*funcs: Func) -> Func:
-    return lambda handler: _HANDLERS.update(dict.fromkeys(funcs, handler)) or handler
+    def register(handler: Func) -> Func:
+        _HANDLERS.update(dict.fromkeys(funcs, handler))
+        return handler
+
+    return register
 
 
 def _getters(names: str) -> list[Func]:
@@ -45,7 +48,7 @@ def _named(names: str) -> list[Func]:
     return [func for name in names.split() for func in functions(name)]
 
 
-class StepMode(Engine, TorchFunctionMode):
+class StepMode(Engine):
     is_updating = False  # inside an optimizer's step
 
     @never_compiled
@@ -90,12 +93,6 @@ class StepMode(Engine, TorchFunctionMode):
             with self.working():
                 self.show_watcher()
                 self.watcher.end_step()
-
-    @contextlib.contextmanager
-    def as_the_program(self) -> Iterator[None]:
-        """From inside a handler, where torch has taken this mode off."""
-        with self, core.all_functions():
-            yield
 
     @classmethod
     def take_up(cls, stretch: Stretch, func: Func, args: Args, kwargs: Kwargs) -> Result:
@@ -306,6 +303,15 @@ def _counting(mode: StepMode, func: Func, args: Args, kwargs: Kwargs, frame: Fra
             if is_free and (len(args) == 1 or type(args[1]) is int):
                 return func(*args)
     return (_read if func is Tensor.item else StepMode.compute)(mode, func, args, kwargs, frame)
+
+
+@_handles(*_named("_fused_adam_ _fused_adamw_ _fused_sgd_"))
+def _fused(mode: StepMode, func: Func, args: Args, kwargs: Kwargs, frame: FrameType) -> Result:
+    """With the rate in a tensor, a schedule does not leave the tape."""
+    if type(rate := kwargs.get("lr")) is float and mode.follows_the_cpu:
+        with flushing.plainly():
+            kwargs = kwargs | {"lr": torch.tensor(rate, dtype=torch.float64, device="cpu")}
+    return mode.compute(func, args, kwargs, frame)
 
 
 @_handles(Tensor.to)

@@ -121,7 +121,7 @@ class Describer:
 
     def _require_an_end(self, request: Request, flush: Flush) -> None:
         stretch, live = self.stretch, self.live
-        tensors = [*live.values(), *map(stretch.inputs.get, stretch.versions)]
+        tensors = [*live.values(), *(stretch.inputs[slot] for slot in stretch.versions)]
         if any(isinstance(x, Opaque) and x.is_running for x in stretch.inputs.values()):
             raise Unfollowable("it needs data in the midst of a backward")
         if may_alias.has_links() and any(map(may_alias.is_linked, tensors)):
@@ -160,10 +160,8 @@ class Describer:
         for slot in changed:
             if not (x := stretch.tensor(slot)).is_floating_point() and not x.is_complex():
                 mirror = mirrors.of(x)
-                flush.knowledge[slot] = (
-                    known.noted_range(x),
-                    mirror and self.log.mirrors.get(mirror),
-                )
+                ref = self.log.mirrors.get(mirror) if mirror else None
+                flush.knowledge[slot] = known.noted_range(x), ref
         flush.bumped = stretch.changed_inputs()
         self._describe_undos(flush)
 
@@ -176,7 +174,7 @@ class Describer:
             checks, undo = entry
             if type(undo) is not OldGradient:
                 raise Unfollowable("a failed check would have writes to undo on the host")
-            leaf, grad = (None if x is None else stretch.slot_of(x) for x in undo)
+            leaf, grad = (None if x is None else stretch.slot_of(x) for x in (undo.leaf, undo.grad))
             if leaf is not None:
                 flush.undos.append((checks, leaf, grad))
 
@@ -224,7 +222,7 @@ class Describer:
         home = self.stretch.scope.layout_from(storage.scope, storage.home)
         memory = self.stretch.memories.get(id(storage))
         flags = storage.owner is not None, storage.tracks_grad
-        return Shared(id(storage), home, *flags, memory and memory.number)
+        return Shared(id(storage), home, *flags, memory.number if memory else None)
 
     def _ref(self, tensor: Tensor) -> Ref:
         if (ref := self.log.ref(tensor)) is None:

@@ -148,7 +148,9 @@ class Recorder:
         stretch, log, call = self.stretch, self.log, node.call
         assert call is not None and node.match is not None
         slots = call.slots()
-        objects = {slot: passing.get(slot, stretch.tensor(slot)) for slot in slots}
+        objects: dict[int, Argument] = {
+            slot: passing.get(slot, stretch.tensor(slot)) for slot in slots
+        }
         given = {slot: x for slot, x in objects.items() if isinstance(x, Tensor)}
         stretch.numbers += [node.numbers[at] for at in node.match.inputs]
         site = current_site()
@@ -182,7 +184,8 @@ class Recorder:
             if is_ours(value):
                 return Symbolic(to_term(value))
             if isinstance(value, Opaque):
-                return Slot(stretch.slots.get(id(value), 0)) or self.log.give_up(_FOREIGN_HOOK)
+                slot = stretch.slots.get(id(value))
+                return Slot(slot) if slot else self.log.give_up(_FOREIGN_HOOK)
             if type(value) is Mirror:
                 return self.log.mirrors.get(value)
             if value is not None and not (is_own(call.func) or name in _GIVING_NUMBERS):
@@ -252,17 +255,8 @@ class _Watch:
         stretch, log = recorder.stretch, recorder.log
         self.scope, self.context = stretch.scope, recorder.context
         self.pending = self.context.state[Pending]
-        self.counts = [
-            len(part)
-            for part in (
-                self.scope.journal,
-                self.pending.failures,
-                self.pending.facts,
-                self.scope.step.events,
-                log.ops,
-                log.host_ops,
-            )
-        ]
+        logs = self.scope.journal or (), self.pending.failures, self.pending.facts
+        self.counts = [*map(len, (*logs, self.scope.step.events, log.ops, log.host_ops))]
         log.recompiles = []
         self.seed = stretch.random_state()
         self.host_runs = stretch.is_lazy and xla.host_runs()

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from symshape._compat import core
-from symshape._compat.core import Func
+from symshape._compat.core import Argument, Func
 from symshape._compat.transforms import pristine
 from symshape._compat.trees import leaves
 from symshape.backends import primitives
@@ -63,10 +63,7 @@ def replay(stretch: Stretch, context: Context) -> bool:
     scope, live = stretch.scope, stretch.live()
     assert scope.journal is not None
     changes, token = scope.journal[:], scope.token
-    scope.journal.clear()
-    for change in reversed(changes):
-        scope.undo(change)
-    scope.token, stretch.grads = stretch.token, {}
+    stretch.grads = {}
     run = _Replay(stretch, context, live, changes)
     try:
         with unreported(context), _random_state(stretch) as run.go_to:
@@ -99,8 +96,14 @@ class _Replay:
         self.recorder = stretch.recorder = Recorder(stretch, context)
         self.tensors = dict(stretch.inputs)
         self.seeds = iter(stretch.seeds)
-        self.done = 0  # of the changes
+        self.done = len(changes)
         self.is_alike = True
+
+    def _undo(self) -> None:
+        scope = self.stretch.scope
+        for change in reversed(self.changes):
+            scope.undo(change)
+        scope.journal, scope.token, self.done = [], self.stretch.token, 0
 
     def redo(self, end: int) -> None:
         """Those of the scope's changes that no call of the stretch made."""
@@ -116,7 +119,8 @@ class _Replay:
         flushed = max((at + 1 for at, kind in enumerate(kinds) if kind is Kind.SUSPEND), default=0)
         with self._as_before() if flushed else contextlib.nullcontext():
             with core.no_functions():
-                _reset_knowledge(self.stretch)
+                _reset_knowledge(self.stretch)  # while the symbols of its inputs have their names
+            self._undo()
             for at in range(flushed):
                 self._repeat(at)
         for at in range(flushed, len(path)):
@@ -188,7 +192,7 @@ class _Replay:
                     self._adopt(node, slot, core.grad_of(tensors[leaf]), 0, [])
         recorder.relaid.update(node.relaid)
 
-    def _adopt(self, node: Node, slot: object, value: Tensor, position: int, given: list) -> None:
+    def _adopt(self, node: Node, slot: object, value: Argument, position: int, given: list) -> None:
         if type(slot) is not Slot or slot in self.tensors:
             return
         if (placeholder := self.live.get(slot)) is not None:

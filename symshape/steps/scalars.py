@@ -71,7 +71,8 @@ def call(func: Func, args: Args, kwargs: Kwargs, operand: Operand) -> Result:
         dtype = functools.reduce(torch.promote_types, (x.dtype for x in shaped))
         wide = torch.promote_types(dtype, torch.float32)  # in which eager's kernels keep a number
     given = *args, next(iter(kwargs.values()), None)
-    first, *rest, scale = (operand(x, wide) if type(x) is Number else x for x in given)
+    operands: Args = [operand(x, wide) if type(x) is Number else x for x in given]
+    first, *rest, scale = operands
     if scale is not None:
         term = scale * (rest[0].to(wide) if isinstance(rest[0], Tensor) else rest[0])
         if len(rest) == 2:

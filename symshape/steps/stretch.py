@@ -240,6 +240,7 @@ class Stretch:
             return key
         if known.has_symbols(tensor):
             raise Unfollowable("it takes a mask or a count whose symbol is from before the stretch")
+        known.forget_counts(tensor)  # which keep tensors that the stretch has not made
         bounds, mirror = self.knowledge[slot] = known.noted_range(tensor), mirrors.of(tensor)
         return key, bounds, mirror and mirror.from_host
 

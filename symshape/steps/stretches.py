@@ -214,6 +214,8 @@ class Stretches:
             site = current_site()
         is_loop = site in self._read_at  # as in one that never calls torch_xla.sync()
         since = stretch.reads.get(site, 0) if is_loop else 0
+        if subject is None:  # the reader of a size goes on in this scope, so it is not suspended
+            since = stretch.count
         stretch.reads[site] = stretch.count
         ends_step = is_loop or stretch.has_update
         found = self.flush(Request(True, ends_step, since=since), subject)

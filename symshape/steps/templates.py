@@ -79,5 +79,5 @@ def node_for(
     for binding in bindings:
         positions = (at for at, term in match.terms if term is symbol(binding.name))
         match.bindings.append(binding._replace(position=next(positions, None)))
-    call = Call(func, args, kwargs, State.of(here()), saved_to and slot(saved_to))
+    call = Call(func, args, kwargs, State.of(here()), slot(saved_to) if saved_to else None)
     return Node(call, numbers, match)

@@ -106,7 +106,16 @@ def forget(tensor: Tensor) -> None:
 
 def has_symbols(tensor: Tensor) -> bool:
     """Whether what is known of it ties it to symbols, or would if they were made."""
-    return any(topic in (Count, Values, SYMINTS) for _, _, topic in _entry(tensor).by_layout)
+    return any(
+        what[0].both != [None, None] if topic is Count else topic in (Values, SYMINTS)
+        for (_, _, topic), what in _entry(tensor).by_layout.items()
+    )
+
+
+def forget_counts(tensor: Tensor) -> None:
+    notes = _entry(tensor).by_layout
+    for key in [key for key in notes if key[2] is Count]:
+        del notes[key]
 
 
 def hand_over(old: Scope, new: Scope) -> None:

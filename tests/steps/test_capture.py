@@ -72,13 +72,10 @@ def test_an_optimizer_inside_and_a_change_of_mode(device):
     reference = Head()
     model = copy.deepcopy(reference).to(device)
 
-    traced = []
-
     def stepper(module):
         optimizer = torch.optim.SGD(module.parameters(), lr=0.1, momentum=0.5)
 
         def step(x):
-            traced.append(module)
             optimizer.zero_grad()
             module(x).backward()
             optimizer.step()
@@ -90,26 +87,25 @@ def test_an_optimizer_inside_and_a_change_of_mode(device):
     for number, count in enumerate((4, 4, 4, 50, 9, 9, 9, 9)):
         model.train(number < 6), reference.train(number < 6)
         x = rows_with(count)
-        traced.clear()
+        before = symshape.explain(captured).traces
         captured(x.to(device)), eager(x)
-        traces.append(traced.count(model))
+        traces.append(symshape.explain(captured).traces - before)
         assert_same_state(model, reference)
-    # The first call, the optimizer's new state, an overflow and the change of mode.
-    assert traces == [1, 1, 0, 1, 0, 0, 1, 0]
+    # The first call, the optimizer's new state, the call after an overflow, and the change of mode.
+    assert (traces, symshape.explain(captured).misses) == ([1, 1, 0, 0, 1, 0, 1, 0], 1)
 
 
-def test_traces_once_for_each_signature(device):
-    traces = []
-
+def test_a_number_in_arithmetic_is_an_input_and_any_other_is_traced(device):
     @symshape.capture
-    def total(x, scale):
-        traces.append(scale)
-        return x[x[:, 0] > 0].sum() * scale
+    def total(x, scale, dim):
+        return x[x[:, 0] > 0].sum(dim).sum() * scale
 
-    for count, scale in ((3, 2), (60, 2), (0, 2), (5, 3)):
+    traces = []
+    for count, scale, dim in ((3, 2, 0), (60, 2, 0), (0, 3, 0), (5, 3, 1), (4, 2, 0)):
         x = rows_with(count)
-        close(total(x.to(device), scale), x[x[:, 0] > 0].sum() * scale)
-    assert traces == [2, 3]
+        close(total(x.to(device), scale, dim), x[x[:, 0] > 0].sum() * scale)
+        traces.append(symshape.explain(total).traces)
+    assert traces == [1, 1, 1, 2, 2]
 
 
 @PADDINGS
@@ -135,17 +131,20 @@ def test_a_host_read_is_refused(device):
         symshape.capture(lambda x: len(x[x > 0]))(torch.ones(3).to(device))
 
 
-def test_a_failed_check_commits_nothing(device):
-    @symshape.capture
+def test_a_failed_check_leaves_what_it_leaves_under_track(device):
     def peak(x, calls):
         calls += 1
-        return x[x[:, 0] > 0].max()
+        found = x[x[:, 0] > 0].max()
+        calls += 10
+        return found
 
-    calls = torch.zeros(2).to(device)
-    peak(rows_with(3, device), calls)
-    with pytest.raises(symshape.CheckError):
-        peak(rows_with(0, device), calls)
-    assert calls.tolist() == [1, 1]
+    for step in symshape.capture(peak), symshape.track(padding="bound")(peak):
+        calls = torch.zeros(2).to(device)
+        for _ in range(3):
+            step(rows_with(3, device), calls)
+        with pytest.raises(symshape.CheckError):
+            step(rows_with(0, device), calls)
+        assert calls.tolist() == [34, 34]
 
 
 def test_random_numbers_are_fresh_and_a_discarded_run_uses_none(device):
@@ -184,11 +183,12 @@ def test_inside_a_block(device):
     close(mean, x[x[:, 0] > 0].mean())
 
 
-def test_a_storage_is_refused_and_not_frozen_into_the_graph():
+def test_a_storage_is_not_frozen_into_the_graph():
     weight = torch.ones(3)
     step = symshape.capture(lambda x: torch.empty(0).set_(weight.untyped_storage()) * x)
-    with pytest.raises(symshape.SymShapeError, match="set_ with a storage"):
-        step(torch.ones(3))
+    for _ in range(4):
+        weight = weight + 1
+        close(step(torch.ones(3)), weight)
 
 
 def test_torch_compile_gets_the_whole_graph():
@@ -240,9 +240,9 @@ def test_a_warm_call_compiles_nothing_and_executes_once(padding):
         lambda x: torch.autograd.grad((x[x[:, 0] > 0] @ weight).mean(), weight), padding=padding
     )
     with xla_counts() as first:
-        captured(rows_with(20, "xla"))
+        captured(rows_with(20, "xla"))[0].cpu()
     assert first.executions == (2 if padding == "bucket" else 1)  # the trace itself never runs
     x = rows_with(25, "xla")
     with xla_counts() as counts:
-        captured(x)
+        captured(x)[0].cpu()
     assert (counts.compiles, counts.executions) == (0, 1)

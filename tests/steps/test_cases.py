@@ -1,42 +1,35 @@
 """Programs that change state, take real steps and branch, captured and against eager."""
 
-import functools
-
 import pytest
 import torch
 
 import symshape
-from tests.cases import captures
+from tests.cases import captures, effects
+
+CASES = captures.CASES | effects.CASES
 
 
-@pytest.mark.parametrize("name", captures.CASES)
+def assert_alike(found, wanted):
+    if isinstance(wanted, list | tuple):
+        assert len(found) == len(wanted)
+        for pair in zip(found, wanted):
+            assert_alike(*pair)
+    elif isinstance(wanted, str):
+        assert found == wanted
+    else:
+        found = symshape.materialize(found)
+        torch.testing.assert_close(found, wanted, check_device=False, rtol=1e-4, atol=1e-5)
+
+
+@pytest.mark.parametrize("name", CASES)
 def test_a_captured_program_matches_eager(name, device):
-    program, runs = captures.CASES[name], []
+    captured = []
 
     def capture(function):
-        if name not in captures.MUST_REPLAY:
-            return symshape.capture(function)
+        captured.append(symshape.capture(function))
+        return captured[-1]
 
-        @functools.wraps(function)
-        def counted(*args):
-            runs.append(None)
-            return function(*args)
-
-        return symshape.capture(counted)
-
-    wanted = program(lambda function: function, "cpu")
-    if name in REFUSED:
-        assert name in captures.MAY_REFUSE
-        with pytest.raises(symshape.SymShapeError, match=REFUSED[name]):
-            program(capture, device)
-        return
-    found = program(capture, device)
-    torch.testing.assert_close(found, wanted, check_device=False, rtol=1e-4, atol=1e-5)
-    assert len(runs) <= 5
-
-
-REFUSED = {
-    "backward_reaches_what_made_an_argument": r"captures\.py:\d+ runs a backward inside",
-    "gradient_penalty": r"captures\.py:\d+ calls a captured function, and a second derivative",
-    "seed_set_inside": r"captures\.py:\d+ sets the state of a random generator",
-}
+    assert_alike(CASES[name](capture, device), CASES[name](lambda function: function, "cpu"))
+    if name in captures.MUST_REPLAY:
+        [report] = map(symshape.explain, captured)
+        assert report.traces <= 5 and not report.tracked, report

@@ -1,10 +1,12 @@
 """Python state that a captured function reads or changes, against the same program uncaptured."""
 
 import collections
+import contextlib
 import dataclasses
 import functools
 import itertools
 import random
+import re
 import time
 import types
 
@@ -271,56 +273,55 @@ def test_what_varies_becomes_an_input_and_logs_cause_no_trace(capsys):
         memory = memory * trainer.rate + X * (i / 7)
         torch.testing.assert_close(step(X, i / 7), memory / i)
     report = symshape.explain(step).to_dict()
-    assert (report["traces"], report["replays"], report["misses"]) == (2, 12, 0)
-    assert len(log["loss"]) == len(capsys.readouterr().out.split()) == 2
+    assert (report["traces"], report["replays"], report["misses"]) == (2, 10, 0)
+    assert len(log["loss"]) == len(capsys.readouterr().out.split()) == 12
     assert type(trainer.steps) is int and type(trainer.rate) is float
 
 
-def test_a_call_that_fails_leaves_no_trace():
-    w = X.clone().requires_grad_()
-    optimizer, state = torch.optim.Adam([w]), {"calls": 0}
+def test_a_call_that_raises_leaves_what_eager_leaves(device):
+    def states(capture, device):
+        w = X.clone().to(device).requires_grad_()
+        optimizer, state = torch.optim.Adam([w], 0.1), {"calls": 0}
 
-    @symshape.capture
-    def step(x):
-        state["calls"] += 1
-        (w * x).sum().backward()
-        optimizer.step()
-        if x.isnan().any():
-            raise ValueError("NaN")
+        @capture
+        def step(x):
+            state["calls"] += 1
+            (w * x).sum().backward()
+            optimizer.step()
+            if (x < 0).any():
+                raise ValueError("negative")
+            optimizer.zero_grad()
 
-    for calls in (0, 1, 2):
-        before = w.detach().clone()
-        with pytest.raises(ValueError, match="NaN"):
-            step(X * torch.nan)
-        assert torch.equal(w, before) and state["calls"] == calls
-        assert [int(s["step"]) for s in optimizer.state.values()] == [calls] * bool(calls)
-        step(X)
+        for sign in (1, 1, 1, -1, 1, -1, -1, 1):
+            with pytest.raises(ValueError) if sign < 0 else contextlib.nullcontext():
+                step((X * sign).to(device))
+            yield w.detach().clone(), w.grad is None, state["calls"], optimizer.state[w]["step"] + 0
+
+    found, wanted = list(states(symshape.capture, device)), list(states(lambda f: f, "cpu"))
+    torch.testing.assert_close(found, wanted, check_device=False)
 
 
-def test_what_no_guard_can_see_is_refused():
-    with pytest.raises(symshape.SymShapeError, match=r"test_state\.py:\d+ reads the clock"):
-        symshape.capture(lambda x: x * time.perf_counter())(X)
+def test_a_clock_and_an_iterator_are_read_on_every_call():
+    clock = symshape.capture(lambda x: x.double() * time.perf_counter())
+    times = [clock(X)[0].item() for _ in range(4)]
+    assert times == sorted(set(times))
     counter = itertools.count()
-    with pytest.raises(symshape.SymShapeError, match="iterator"):
-        symshape.capture(lambda x: x * next(counter))(X)
-    timed = symshape.capture(lambda x: (time.perf_counter(), x * 2)[1])
-    assert torch.equal(timed(X), X * 2)
+    step = symshape.capture(lambda x: x * next(counter))
+    assert [step(X)[0].item() for _ in range(5)] == [0, 1, 2, 3, 4]
 
 
 def test_repeated_traces_warn_with_their_cause():
-    config = types.SimpleNamespace(name="")
-    step = symshape.capture(lambda x: x * len(config.name))
-    with pytest.warns(RuntimeWarning, match=r"traced 8 times because config\.name changed"):
-        for config.name in ("x" * n for n in range(10)):
-            step(X)
-    assert "config.name changed" in str(symshape.explain(step))
+    step = symshape.capture(lambda x, shift: x.roll(shift))
+    cause = r"test_state\.py:\d+: it has a number that no step had before"
+    with pytest.warns(RuntimeWarning, match=f"traced 8 times because of .*{cause}"):
+        for shift in range(10):
+            step(X, shift)
+    assert re.search(cause, str(symshape.explain(step)))
 
 
-def test_without_strict_a_read_runs_under_track_with_one_warning():
+def test_without_strict_a_read_is_a_part_of_a_followed_call():
     with pytest.raises(symshape.SyncError, match=r"capture\(strict=False\)"):
         symshape.capture(lambda x: x.sum().item())(X)
     step = symshape.capture(lambda x: x.sum() / len(x[x > 2]), strict=False)
-    with pytest.warns(RuntimeWarning, match=r"test_state\.py:\d+ needs") as caught:
-        assert [step(X).item(), step(X + 2).item()] == [5, 4.5]
-    assert len(caught) == 1
-    assert symshape.explain(step).to_dict()["tracked"][0]["count"] == 2
+    assert [step(X + shift).item() for shift in (0, 2, 1, 0)] == pytest.approx([5, 4.5, 14 / 3, 5])
+    assert symshape.explain(step).replays == 3

@@ -101,7 +101,7 @@ def test_inputs_of_varying_size_trace_once_for_each_capacity(device, how):
         else:
             found = step(*(x.to(device) if how == "auto" else x for x in batch))
         close(symshape.materialize(found), _pooled(*batch))
-    assert symshape.explain(step).traces == (1 if how == "outside" else 2)
+    assert symshape.explain(step).traces == (2 if how == "auto" else 1)
 
 
 def test_a_length_that_is_read_is_never_stale(device):
@@ -160,11 +160,10 @@ def _graph_network():
     return GCNConv(4, 3), batch, loss
 
 
-def _stepper(model, loss_of, runs):
+def _stepper(model, loss_of):
     optimizer = torch.optim.AdamW(model.parameters(), 3e-3, eps=1e-4)
 
     def step(batch):
-        runs.append(None)
         optimizer.zero_grad()
         loss = loss_of(model, batch)
         loss.backward()
@@ -182,13 +181,12 @@ def _stepper(model, loss_of, runs):
 def test_a_library_s_model_trains_on_varying_sizes(make, where):
     torch.manual_seed(0)
     model, batch_of, loss_of = make()
-    runs = []
-    step, schedule = _stepper(copy.deepcopy(model).to(where), loss_of, runs)
-    eager, eager_schedule = _stepper(model, loss_of, [])
+    step, schedule = _stepper(copy.deepcopy(model).to(where), loss_of)
+    eager, eager_schedule = _stepper(model, loss_of)
     step = symshape.capture(step, auto=True)
     for at, size in enumerate(loops.SIZES * 3):
         batch = batch_of(size)
-        wanted, before = eager(batch), len(runs)
+        wanted, before = eager(batch), symshape.explain(step).replays
         batch = (
             {k: v.to(where) for k, v in batch.items()} if type(batch) is dict else batch.to(where)
         )
@@ -198,7 +196,7 @@ def test_a_library_s_model_trains_on_varying_sizes(make, where):
             assert (counts.compiles, counts.executions) == (0, 1)
         else:
             found = step(batch)
-        assert at < 10 or len(runs) == before, symshape.explain(step)
+        assert at < 10 or symshape.explain(step).replays > before, symshape.explain(step)
         close(found, wanted, 1e-3)
         schedule.step(), eager_schedule.step()
 
@@ -219,7 +217,7 @@ def test_capacities_are_refined_once_and_grow_again_if_they_must(device):
 
 def test_a_first_call_that_selects_nothing_leaves_a_bucket_of_one(device):
     step = symshape.capture(lambda x: x[x > 0].sort().values, padding="bucket")
-    for x in (torch.zeros(4), torch.eye(4)[0]):
+    for x in (torch.zeros(4), torch.tensor([1.0, 0, 0, 0])):
         close(symshape.materialize(step(x.to(device))), x[x > 0])
     assert symshape.explain(step).traces == 1
 

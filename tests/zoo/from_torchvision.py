@@ -6,6 +6,7 @@ from torchvision import models as tv
 from torchvision.models import segmentation, video
 
 from tests.cases import detectors
+from tests.cases.loops import built, steps
 from tests.zoo import models
 
 
@@ -92,5 +93,16 @@ for make in (
 ):
     models.add("torchvision", make.__name__, make, models.images)
 models.add("torchvision", "video_resnet", video_resnet, lambda n: torch.randn(2, 3, n // 4, 8, 8))
-for name in ("ssd_training", "faster_rcnn_inference"):
-    models.LOOPS[name] = "torchvision", detectors.CASES[name]
+
+
+def ssd_training(device, report):
+    model = built(detectors.ssd, device)
+    optimizer = models.optimizer_for(model)
+    for n in steps():
+        targets = [detectors.objects(count, device) for count in (n // 4, 2 + n % 3)]
+        losses = model(detectors.images(device), targets)
+        report(models.step(model, optimizer, sum(losses.values())))
+
+
+models.LOOPS["ssd_training"] = "torchvision", ssd_training
+models.LOOPS["faster_rcnn_inference"] = "torchvision", detectors.CASES["faster_rcnn_inference"]

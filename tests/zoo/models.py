@@ -19,10 +19,23 @@ def _repeatable(model):
     return model
 
 
+def optimizer_for(model):
+    """The rate is low, or rounding would add up from step to step."""
+    return torch.optim.SGD(model.parameters(), lr=1e-4, momentum=0.5)
+
+
+def step(model, optimizer, loss):
+    """The loss, its gradients, and the weights after the optimizer's step."""
+    results = train(model, loss)
+    optimizer.step()
+    return results, [weight.detach().clone() for weight in model.parameters()]
+
+
 def _loop(make, batch, device, report):
     model = built(lambda: _repeatable(make()), device)
     if hasattr(model, "tie_weights"):  # which a move to XLA unties, with or without symshape
         model.tie_weights()
+    optimizer = optimizer_for(model)
     for n in steps():
         inputs = batch(n)
         if isinstance(inputs, dict):
@@ -30,7 +43,7 @@ def _loop(make, batch, device, report):
         else:
             outputs = model(inputs.to(device))
         first = next(x for x in tree_leaves(outputs) if torch.is_tensor(x) and x.requires_grad)
-        report((first.detach(), train(model, (first + 1).sin().mean())))
+        report((first.detach(), step(model, optimizer, (first + 1).sin().mean())))
 
 
 def add(library, name, make, batch):

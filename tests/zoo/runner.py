@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from tests import workers
 
-WARM_UP = 4  # of a loop's ten steps
+STEPS, WARM_UP = 10, 4
 
 
 @dataclass
@@ -13,7 +13,12 @@ class Outcome:
     verdict: str  # "right", "wrong", "raises" or "dies"
     is_settled: bool = False
     reads: float | None = None  # of the device, in a step after the warm-up
+    followed: int = 0  # of the steps after the warm-up
     fault: str = ""
+
+    @property
+    def is_followed(self):
+        return self.followed >= STEPS - WARM_UP - 1
 
     @property
     def is_right(self):

@@ -38,13 +38,14 @@ def _at_fault(trace, is_settled):
 
 
 def check(name):
-    loop, found, compiles, reads = LOOPS[name][1], [], [], []
+    loop, found, compiles, reads, followed = LOOPS[name][1], [], [], [], []
 
     def report(results):
         torch_xla.sync()
         compiles.append(metrics.counter_value("UncachedCompile"))
         reads.append((metrics.metric_data("TransferFromDeviceTime") or [0])[0])
         metrics.clear_all()
+        followed.append(symshape.explain(trace).followed)
         found.append([x.detach() for x in tree_leaves(results)])
 
     call_sites._places.clear()  # models share the loop's lines, and must not learn from one another
@@ -56,10 +57,16 @@ def check(name):
         traceback.print_exception(error)
         return Outcome(name, "raises", fault=_raised(error))
     print(name, compiles, *trace.recompiles, *trace.syncs, sep="\n  ", file=sys.stderr)
+    print(followed, *symshape.explain(trace).departures, sep="\n  ", file=sys.stderr)
     is_settled, reads = sum(map(bool, compiles[WARM_UP:])) <= 1, reads[WARM_UP:]
     wrong = difference(loop, [[x.cpu() for x in step] for step in found])
     fault = wrong or (_at_fault(trace, is_settled) if any(reads) or not is_settled else "")
-    return Outcome(name, "wrong" if wrong else "right", is_settled, sum(reads) / len(reads), fault)
+    verdict, warm = "wrong" if wrong else "right", followed[-1] - followed[WARM_UP - 1]
+    outcome = Outcome(name, verdict, is_settled, sum(reads) / len(reads), warm, fault)
+    if not (fault or outcome.is_followed):
+        worst = max(symshape.explain(trace).departures, key=lambda departure: departure.count)
+        outcome.fault = f"`{worst.site}`: {worst.cause}"
+    return outcome
 
 
 def main():

@@ -22,7 +22,7 @@ class Computation:
         self, body: Func, examples: Sequence[Tensor], device: torch.device, is_random: bool
     ) -> None:
         self._device, name = device, str(device)
-        blanks, marks = [xla.blank(x.shape, x.dtype) for x in examples], []
+        blanks, marks = [xla.blank(x.shape, x.dtype) for x in examples], list[Tensor]()
 
         def reseed() -> None:
             xla.set_random_seed(_MARK + len(marks), name)

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
-from typing import NamedTuple
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
@@ -66,7 +66,8 @@ def _restore(target: Tensor, old: Tensor) -> None:
     known.forget(target)
 
 
-class OldGradient(NamedTuple):
+@dataclass(frozen=True, eq=False)
+class OldGradient:
     leaf: Tensor
     grad: Tensor | None
 

@@ -41,7 +41,7 @@ class Variable:
     def again(self, value: Any = None, site: Site | None = None) -> Variable:
         """The variable that the same op makes on another step."""
         changes = {"value": value, "site": site or self.site, "serial": next(_serials)}
-        return dataclasses.replace(self, handle=None, **changes)  # type: ignore[arg-type]
+        return dataclasses.replace(self, handle=None, **changes)
 
     @property
     def kind(self) -> Hashable:
