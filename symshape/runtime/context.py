@@ -7,7 +7,7 @@ import dataclasses
 import functools
 import threading
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from typing import Protocol
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
@@ -31,7 +31,7 @@ class Engine(Protocol):
 
     def __enter__(self) -> object: ...
 
-    def __exit__(self, kind: Argument, error: Argument, traceback: Argument, /) -> None: ...
+    def __exit__(self, kind: Any, error: Any, traceback: Any, /) -> None: ...
 
     @property
     def is_deferring(self) -> bool:

@@ -46,8 +46,10 @@ def of_call(
     if is_from_data(func) and not leaves(args, SYMBOLIC):
         return None
     if func is Tensor.to and named_devices(func, args, kwargs):  # as it would be to a device
-        may_vary = engine.context.options.auto and not args[0].requires_grad
-        return CPU if engine.involves(args[0]) and not may_vary else None
+        if not (engine.stretch and engine.involves(args[0])):
+            return None
+        is_a_batch = engine.context.options.auto and not engine.stretch.leaves()
+        return None if is_a_batch else CPU
     if not tensors:
         return CPU if leaves((args, kwargs), SYMBOLIC) else None
     is_a_counter = not any(x.dim() or x.requires_grad or engine.involves(x) for x in tensors)

@@ -47,7 +47,8 @@ def row(outcome):
     right = {"right": "yes", "wrong": "**wrong**"}.get(outcome.verdict, outcome.verdict)
     settled = "yes" if outcome.is_settled else "no"
     reads = "" if outcome.reads is None else f"{round(outcome.reads, 1):g}"
-    fault = outcome.fault.replace("|", r"\|").replace(tempfile.gettempdir() + os.sep, "")
+    fault = outcome.fault.replace("|", r"\|")
+    fault = fault.replace(tempfile.gettempdir() + os.sep, "")  # where PyG writes generated code
     return f"| `{outcome.name}` | {right} | {settled} | {reads} | {outcome.followed} | {fault} |"
 
 
