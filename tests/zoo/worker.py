@@ -41,12 +41,12 @@ def check(name):
     loop, found, compiles, reads, followed = LOOPS[name][1], [], [], [], []
 
     def report(results):
+        found.append([x.detach() for x in tree_leaves(results)])
         torch_xla.sync()
         compiles.append(metrics.counter_value("UncachedCompile"))
         reads.append((metrics.metric_data("TransferFromDeviceTime") or [0])[0])
         metrics.clear_all()
         followed.append(symshape.explain(trace).followed)
-        found.append([x.detach() for x in tree_leaves(results)])
 
     call_sites._places.clear()  # models share the loop's lines, and must not learn from one another
     metrics.clear_all()
