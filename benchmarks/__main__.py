@@ -4,7 +4,7 @@ import sys
 
 import torch_xla
 
-from benchmarks import detection, generation, guards, llama, long_runs, overhead, workloads
+from benchmarks import detection, generation, llama, long_runs, overhead, recording, workloads
 from benchmarks.measuring import print_table
 
 PARTS = {
@@ -14,26 +14,28 @@ PARTS = {
     "per_op": overhead.per_op,
     "static_model": overhead.static_model,
     "scaling": overhead.scaling,
-    "guards": guards.run,
+    "recording": recording.run,
     "detection": detection.run,
     "long_runs": long_runs.run,
 }
 TARGETS = {  # by how the figure's name starts
-    "Llama: track, dynamic": "at most 2.5",
-    "Llama: padded, in a block": "at most 1.75",
+    "Llama: track, auto": "at most 0.5",
+    "generate: track, auto / static": "at most 1",
+    "Llama: padded, in a block": "at most 0.5",
     "Llama: capture, dynamic / padded by hand": "at most 0.4",
     "Llama: nodes": "at most 2",
     "Llama: gathers": "at most 4",
     "Llama: float64": "0",
     "stock / track": "at least 30",
-    "track / rewrite": "at most 2",
+    "track / rewrite": "at most 1",
     "capture / capped rewrite": "at most 1.1",
     "capture / rewrite, peak memory": "at most 1.25",
     "FakeTensor / symshape": "at least 12",
     "static step": "at most 1.15",
     "ten times the boxes": "under 3",
     "ten times the": "at most 12",
-    "guards / lazy step": "under 0.1",
+    "never repeats": "at most 1.2",
+    "first two steps": "at most 1.5",
     "MB gained": "at most 10",
 }
 

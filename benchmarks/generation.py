@@ -11,7 +11,7 @@ from benchmarks.llama import make_model
 from benchmarks.measuring import Ratio, Times, finish, print_table
 
 LONGEST_PROMPT, NEW_TOKENS = 48, 16
-WARM_UP, LENGTHS = (33, 48, 40), (35, 45, 38, 47, 42)
+WARM_UP, LENGTHS = (33, 48, 40), (35, 45, 38, 47, 42, 36, 44, 39, 41)
 STOCK_TOKENS = 3  # it compiles for each, so a few tell its speed
 
 
@@ -54,8 +54,6 @@ def run() -> dict[str, Ratio]:
     print_table(("generate", "tokens a second", "compiles in warm prompts"), rows)
     ours = speeds.pop("track, auto")
     return {
-        f"generate: track, auto / {name}, in tokens a second": Ratio.median(
-            a / b for a, b in zip(ours, others)
-        )
+        f"generate: track, auto / {name}": Ratio.median(b / a for a, b in zip(ours, others))
         for name, others in speeds.items()
     }

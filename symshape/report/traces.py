@@ -20,6 +20,7 @@ from symshape.report.page import Item, Page, Section
 from symshape.runtime.context import active, untracked
 from symshape.runtime.log import remedies
 from symshape.runtime.log.records import (
+    NEW,
     CheckRecord,
     DepartureRecord,
     Event,
@@ -110,7 +111,7 @@ class TraceReport(Report):
         return Page(f"symshape: {', '.join(headlines)}", sections)
 
     def _following(self) -> Section:
-        if self.steps < 2:
+        if self.steps < 2 and not self.followed and all(d.cause == NEW for d in self.departures):
             return Section("")
         items = [
             Item(d.site, f"left the tape: {d.cause}{times(d.count)}", "") for d in self.departures

@@ -115,7 +115,7 @@ def _starting(func: Func) -> Func:
         calls_back: bool,
     ) -> Result:
         if (stretch := backward.engine.stretch) and stretch.recorder:
-            stretch.recorder.has_backward = True
+            stretch.recorder.has_backward |= func is not torch.autograd.grad
             keeps = kwargs.get("retain_graph") or (
                 kwargs.get("retain_graph") is None and kwargs.get("create_graph")
             )

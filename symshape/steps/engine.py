@@ -14,6 +14,7 @@ from symshape._compat import core
 from symshape._compat.core import Args, Func, Kwargs, Result
 from symshape._compat.trees import tensors_in
 from symshape.runtime.checks import Pending
+from symshape.runtime.log.records import NEW
 from symshape.runtime.syncs import note_accelerator
 from symshape.steps import devices, following, history, keys, replaying, templates
 from symshape.steps.auto.watcher import Look
@@ -266,8 +267,8 @@ def _novelty(stretch: Stretch, key: Hashable) -> str:
     children = stretch.node.children
     if key in children:
         return "it has a number that no step had before"
-    if not children:
-        return "no step came this way before"
+    if not children or stretch.node is stretch.root:
+        return NEW
     if any(other[0] == key[0] for other in children):  # type: ignore[index]
         return "it has other tensors, sizes or settings than steps had before"
     return "it is another call than steps made before"

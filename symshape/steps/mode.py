@@ -60,8 +60,19 @@ class StepMode(Engine):
             return handler(self, func, args, kwargs, sys._getframe(1))
         if self.inside or core.saved_tensor_hooks():
             return self.compute(func, args, kwargs, sys._getframe(1))
+        if self.stretch is None and Placeholder not in types and self._opens_nothing(args):
+            return self.run(func, args, kwargs, sys._getframe(1))
         result = self.follow(func, args, kwargs)
         return self.missed(func, args, kwargs, sys._getframe(1)) if result is MISSED else result
+
+    def _opens_nothing(self, args: Args) -> bool:
+        """A quick test for most of the calls that ``missed`` would only run."""
+        if self.reads != self.context.reads or self._wants_scope:
+            return False
+        if self.is_paused or self.follows_the_cpu or not (args and isinstance(args[0], Tensor)):
+            return self.is_paused
+        with core.no_functions():
+            return args[0].is_cpu
 
     def compute(self, func: Func, args: Args, kwargs: Kwargs, frame: FrameType) -> Result:
         if core.saved_tensor_hooks() and torch.is_grad_enabled():
@@ -159,6 +170,7 @@ def _forgetful(mode: StepMode, func: Func, args: Args, kwargs: Kwargs, frame: Fr
 
 _INNARDS = "data_ptr untyped_storage storage retain_grad detach_ __deepcopy__ __reduce_ex__"
 _INNARDS += " __dlpack__ register_post_accumulate_grad_hook is_set_to __setstate__ share_memory_"
+_INNARDS += " _has_compatible_shallow_copy_type"
 
 
 @_handles(
@@ -178,6 +190,8 @@ def _grad_fn(mode: StepMode, func: Func, args: Args, kwargs: Kwargs, frame: Fram
     with core.no_functions():
         if args[0].is_leaf:
             return None
+    if mode.is_deferring and mode.involves(args[0]) and torch.is_grad_enabled():
+        mode.make_real("it asks for a grad_fn, as a module's backward hook does")
     return _needs_real(mode, func, args, kwargs, frame)
 
 

@@ -70,7 +70,7 @@ class Recorder:
         self.relaid: set[int] = set()  # results whose layout was changed in place
         self.first_grads: dict[int, Tensor | None] = {}  # of inputs
         self.start = 0  # of the ops since the last flush
-        self.has_backward = False
+        self.has_backward = False  # which has added to gradients
         self._computed: dict[str, Any] = {}
         self._admitted = self._seeds = 0
 

@@ -22,8 +22,9 @@ to the device, as torch_xla requires.
 
 | column | meaning |
 |---|---|
-| right | The output, the loss, every gradient and every new weight are CPU eager's on each step. An entry may \
-differ by 1e-3 of its tensor's largest, plus 1e-6 of the step's. Since a ReLU's gradient jumps, \
+| right | The output, the loss, every gradient and every new weight are CPU eager's on each step. \
+An entry may differ by 1e-3 of its tensor's largest, plus 1e-6 of the step's. \
+Since a ReLU's gradient jumps, \
 a step may instead match one of 16 eager runs whose layers are nudged by one rounding error. \
 **wrong** is a different answer with no error. |
 | settled | At most one of the last six steps compiles anything, by XLA's own count. |

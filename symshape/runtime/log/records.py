@@ -17,6 +17,8 @@ from symshape.symbolic.intervals import Interval
 
 _serials = itertools.count()
 
+NEW = "no step came this way before"  # the cause of a first step's departure from the tape
+
 
 @dataclass(eq=False)
 class Variable:

@@ -18,6 +18,7 @@ pytestmark = pytest.mark.xla
 LOOPS = loops.CASES | libraries.CASES | detectors.CASES
 del LOOPS["trainer"]  # which takes XLA wherever it finds it, so its oracle needs a process
 ON_DEVICE = {*loops.ON_DEVICE, *libraries.ON_DEVICE, *detectors.CASES}
+UNFOLLOWED = {"packed_sequences"}
 LONG = {*libraries.CASES, *detectors.CASES, "two_stage_detector", "default_mixture_of_experts"}
 
 
@@ -45,6 +46,8 @@ def test_a_loop_matches_eager_and_settles(name):
     found = [[x.cpu() for x in step] for step in found]
     torch.testing.assert_close(found, wanted, rtol=1e-3, atol=1e-4)
     assert len(compiles) == 10 and sum(map(bool, compiles[-6:])) <= 1, compiles
+    report = symshape.explain(trace)
+    assert (report.followed < 5) == (name in UNFOLLOWED), report
     assert (name in loops.STATIC) == (not trace.symbols)
     assert name not in ON_DEVICE or not on_host, on_host
 
