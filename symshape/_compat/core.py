@@ -291,13 +291,26 @@ def revive(tensor: torch.Tensor) -> None:
     tensor._fix_weakref()  # type: ignore[attr-defined]
 
 
+class _StaleView:
+    metadata = next_functions = ()
+
+
+def node_of(tensor: torch.Tensor) -> Any:
+    """Its ``grad_fn``, which torch refuses for some views once their base has been written to."""
+    try:
+        return tensor.grad_fn
+    except RuntimeError:
+        return _StaleView()
+
+
 def grad_of(tensor: torch.Tensor) -> torch.Tensor | None:
     """With no warning for one that is no leaf."""
-    if tensor.is_leaf:
+    if node_of(tensor) is None:
         return tensor.grad
-    with warnings.catch_warnings():
+    with warnings.catch_warnings(), contextlib.suppress(RuntimeError):
         warnings.simplefilter("ignore")
         return tensor.grad
+    return None
 
 
 def drop_hooks(tensor: torch.Tensor) -> None:

@@ -114,7 +114,7 @@ class Engine(Stretches, TorchFunctionMode):
             return False
         with self.working():
             usable: set[object] = set()
-            outside = [x for x in tensors if not self.involves(x) and x.grad_fn is not None]
+            outside = [x for x in tensors if not self.involves(x) and core.node_of(x)]
             is_open = not all(history.is_spent(x, usable) for x in outside)
         if is_open and torch.is_grad_enabled():
             self.make_real("it takes a tensor with a gradient history from before the stretch")

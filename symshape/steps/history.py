@@ -51,7 +51,7 @@ def _spend(metadata: dict[str, bool], grads: object) -> None:
 
 def is_spent(tensor: Tensor, usable: set[Any]) -> bool:
     """Whether a backward from it would reach what has been freed. ``usable`` nodes would not."""
-    queue, seen = list[Any]([tensor.grad_fn]), {tensor.grad_fn}
+    queue, seen = [core.node_of(tensor)], set[Any]()
     while queue:
         if (node := queue.pop()) is None or node in usable:
             continue

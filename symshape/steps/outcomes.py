@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
+from symshape._compat import core
 from symshape._compat.trees import leaves
 from symshape.dispatch import mirrors
 from symshape.dispatch.writes.rollback import OldGradient
@@ -93,21 +94,23 @@ class Describer:
                 flush.flag = self._ref(self.pending.flags[self.stretch.device])
         if subject is not None and flush.kind is not Kind.COMMIT:
             flush.subject = self._kept(subject)
-            if subject.grad_fn is not None:
-                flush.histories[0] = type(subject.grad_fn).__name__
+            if node := core.node_of(subject):
+                flush.histories[0] = type(node).__name__
         self._add_graph(flush)
         return flush
 
     def _choose(self, request: Request) -> Flush:
         stretch, usable = self.stretch, set[object]()
         self.live = live = stretch.live()
-        histories = {slot: x for slot, x in live.items() if x.grad_fn is not None}
+        histories = {slot: x for slot, x in live.items() if core.node_of(x)}
         is_open = {slot for slot, x in histories.items() if not history.is_spent(x, usable)}
         if is_open:  # their gradients have to reach the very leaves that the program has
-            is_open |= {slot for slot, x in live.items() if x.requires_grad and x.is_leaf}
+            is_open |= {
+                slot for slot, x in live.items() if x.requires_grad and slot not in histories
+            }
         flush = Flush(Kind.SUSPEND if is_open else Kind.COMMIT, live=frozenset(live))
         flush.open = frozenset(is_open)
-        flush.histories = {slot: type(x.grad_fn).__name__ for slot, x in histories.items()}
+        flush.histories = {slot: type(core.node_of(x)).__name__ for slot, x in histories.items()}
         try:
             self._require_an_end(request, flush)
             self._describe_state(flush)

@@ -136,7 +136,7 @@ class Recorder:
             return {}
         stretch = self.stretch
         with core.no_functions():
-            made = [x for x in stretch.live().values() if x.requires_grad and x.is_leaf]
+            made = [x for x in stretch.live().values() if x.requires_grad and not core.node_of(x)]
             known = (*stretch.leaves(), *made, *given)
             found = {s: core.grad_of(x) for x in known if (s := stretch.slot_of(x)) is not None}
         for slot in found.keys() & stretch.inputs.keys():

@@ -227,7 +227,7 @@ class Stretch:
             raise Unfollowable("it takes a tensor of another kind or device")
         takes_grad, base, dtype = tensor.requires_grad, core.base_of(tensor), tensor.dtype
         # A view that was made with gradients off claims to need them, and is a leaf.
-        if takes_grad and (not tensor.is_leaf or (base is not None and base.requires_grad)):
+        if takes_grad and (core.node_of(tensor) or (base is not None and base.requires_grad)):
             raise Unfollowable("it takes a tensor with a gradient history from before the stretch")
         if self._has_links and may_alias.is_linked(tensor):
             raise Unfollowable("it takes a tensor that may be a view of another")

@@ -36,7 +36,7 @@ class Meta(NamedTuple):
     def of(tensor: Tensor) -> Meta:
         layout = layout_of(tensor)
         shape = torch.Size(size if isinstance(size, int) else 2 for size in layout.sizes)
-        flags = tensor.requires_grad, tensor.is_leaf, tensor.is_inference()
+        flags = tensor.requires_grad, not core.node_of(tensor), tensor.is_inference()
         return Meta(layout, tensor.dtype, tensor.device, *flags, shape)
 
 

@@ -209,6 +209,15 @@ def test_a_module_s_backward_hook_runs_on_every_step(device):
         assert len(seen) == at + 1 and seen[-1] == 2 * len(rows(_batch(at, "cpu")))
 
 
+def test_a_view_whose_history_torch_refuses_does_no_harm_while_it_is_unused(device):
+    w = torch.ones(4).to(device).requires_grad_()
+    for at in range(4):
+        with symshape.track(padding="bound"):
+            first, _ = (h := w * 2).split(2)
+            h.add_(1).sum().backward()
+        assert w.grad.tolist() == [2 * at + 2] * 4 and first.detach().tolist() == [3, 3]
+
+
 def test_another_thread_gets_real_tensors(device):
     with concurrent.futures.ThreadPoolExecutor(1) as pool:
         for at in range(4):
