@@ -21,6 +21,7 @@ $(VENV)/.installed: pyproject.toml
 
 demo: $(VENV)/.installed
 	$(BIN)/python examples/train.py
+	$(BIN)/python examples/train.py --pad
 	$(BIN)/symshape run --auto examples/train.py
 	$(BIN)/python examples/masked_lm.py
 

@@ -1,8 +1,12 @@
-"""Train a small attention model on batches of sequences, each batch of another length."""
+"""Train a small attention model on batches of sequences, each batch of another length.
+
+With ``--pad``, each batch is padded and masked by hand.
+"""
 
 import importlib.util
 import os
 import statistics
+import sys
 import time
 
 import torch
@@ -13,10 +17,12 @@ os.environ.setdefault("PJRT_DEVICE", "CPU")
 HAS_XLA = importlib.util.find_spec("torch_xla") is not None
 if HAS_XLA:
     import torch_xla
+    from torch_xla.core.xla_model import wait_device_ops
     from torch_xla.debug import metrics
 
 DEVICE = "xla" if HAS_XLA else "cpu"
 STEPS, FEATURES, WIDTH = 10, 8, 16
+LONGEST = 32
 
 
 class Classifier(nn.Module):
@@ -24,10 +30,18 @@ class Classifier(nn.Module):
         super().__init__()
         self.qkv, self.head = nn.Linear(FEATURES, 3 * WIDTH), nn.Linear(WIDTH, 2)
 
-    def forward(self, frames):
+    def forward(self, frames, mask=None):
         places = torch.arange(frames.shape[1], device=frames.device)
         q, k, v = self.qkv(frames + places[:, None] / 32).chunk(3, -1)
-        return self.head(F.scaled_dot_product_attention(q, k, v).mean(1))
+        if mask is None:
+            return self.head(F.scaled_dot_product_attention(q, k, v).mean(1))
+        mixed = F.scaled_dot_product_attention(q, k, v, attn_mask=mask[None])
+        return self.head((mixed * mask[:, None]).sum(1) / mask.sum())
+
+
+def padded(frames):
+    length = frames.shape[1]
+    return F.pad(frames, (0, 0, 0, LONGEST - length)), torch.arange(LONGEST) < length
 
 
 def batches():
@@ -42,14 +56,16 @@ optimizer, times, compiles = torch.optim.SGD(model.parameters(), lr=0.3), [], []
 for frames, labels in batches():
     start = time.perf_counter()
     optimizer.zero_grad()
-    loss = F.cross_entropy(model(frames.to(DEVICE)), labels.to(DEVICE))
+    inputs = padded(frames) if "--pad" in sys.argv else [frames]
+    loss = F.cross_entropy(model(*[x.to(DEVICE) for x in inputs]), labels.to(DEVICE))
     loss.backward()
     optimizer.step()
     if HAS_XLA:
-        torch_xla.sync(wait=True)
+        torch_xla.sync()
+        wait_device_ops()
         compiles.append(metrics.metric_data("CompileTime")[0] - sum(compiles))
     times.append(time.perf_counter() - start)
 
 counted = f"{sum(compiles)} compiles in " if HAS_XLA else ""
-milliseconds = statistics.median(times) * 1e3
-print(f"{counted}{STEPS} steps, {milliseconds:.0f} ms a step, final loss {loss.item():.4f}")
+milliseconds = statistics.median(times[2:]) * 1e3
+print(f"{counted}{STEPS} steps, {milliseconds:.1f} ms a warm step, final loss {loss.item():.4f}")
