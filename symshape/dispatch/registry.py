@@ -28,7 +28,7 @@ Route: TypeAlias = tuple[Test, Callable[[Call], Result]]
 
 
 @dataclass
-class Entry:
+class Registered:
     """All that was registered for one overload."""
 
     handlers: dict[str, list[Func]] = field(default_factory=dict)  # by kind
@@ -38,30 +38,32 @@ class Entry:
 
 
 # For the ops of other libraries, which may not have been imported yet.
-_BY_NAME: dict[str, Entry] = collections.defaultdict(Entry)
+_BY_NAME: dict[str, Registered] = collections.defaultdict(Registered)
 
 
-class _Entries(dict[OpInfo, Entry]):
-    def __missing__(self, info: OpInfo) -> Entry:
+class _Registry(dict[OpInfo, Registered]):
+    def __missing__(self, info: OpInfo) -> Registered:
         always: list[Test] = [depends_on_data] if info.is_foreign else []
-        return self.setdefault(info, _BY_NAME.get(info.op.name()) or Entry(always=always))
+        return self.setdefault(info, _BY_NAME.get(info.op.name()) or Registered(always=always))
 
 
-ENTRIES = _Entries()
+REGISTRY = _Registry()
 ON_CHANGE: list[Callable[[], None]] = [plans.forget]  # of the caches that a new handler outdates
 
 # Python-level functions, taken before autograd and before torch asks for plain sizes.
 FUNCTIONS: dict[Func, tuple[Func, ...]] = {}
 
 
-def _functional(ops: Args) -> list[Entry]:
+def _functional(ops: Args) -> list[Registered]:
     """Overloads that write and have a functional twin follow that twin. A string names one."""
     infos = map(info_of, overloads(*(op for op in ops if not isinstance(op, str))))
     named = [_BY_NAME[op] for op in ops if isinstance(op, str)]
-    return named + [ENTRIES[info] for info in infos if not info.functional]
+    return named + [REGISTRY[info] for info in infos if not info.functional]
 
 
-def _adder(entries: Sequence[Entry], kind: str, always: Test | None = None) -> Callable[[H], H]:
+def _adder(
+    entries: Sequence[Registered], kind: str, always: Test | None = None
+) -> Callable[[H], H]:
     def register(handler: H) -> H:
         for entry in entries:
             entry.handlers.setdefault(kind, []).insert(0, handler)
@@ -101,13 +103,13 @@ def user_rule(*ops: Argument) -> Callable[[H], H]:
     """A rule from ``register_rule``. A whole op stands for its overloads without ``out=``."""
     named = {id(core.overload_behind(op)) for op in ops}
     infos = map(info_of, overloads(*ops))
-    chosen = [ENTRIES[i] for i in infos if id(i.op) in named or not (i.outs and i.functional)]
+    chosen = [REGISTRY[i] for i in infos if id(i.op) in named or not (i.outs and i.functional)]
     return _adder(chosen, "user's rule")
 
 
 def intercept(*ops: Argument) -> Callable[[H], H]:
     """``f(op, *args, **kwargs)`` on the tensors as they are, static or not."""
-    return _adder([ENTRIES[info_of(op)] for op in overloads(*ops)], "intercept")
+    return _adder([REGISTRY[info_of(op)] for op in overloads(*ops)], "intercept")
 
 
 def decomposition(*ops: Argument, always: Test | None = None) -> Callable[[H], H]:

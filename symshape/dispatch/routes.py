@@ -1,4 +1,4 @@
-"""The ways in which an op that reaches the dispatcher can be run, and their order."""
+"""The routes by which an op that reaches the dispatcher can be run, and their order."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ from symshape.dispatch.interop import sparse
 from symshape.dispatch.meta.results import track_gradients
 from symshape.dispatch.overloads import OpInfo
 from symshape.dispatch.plain_numbers import plain_number
-from symshape.dispatch.registry import ENTRIES, Route, Test, unconditionally
+from symshape.dispatch.registry import REGISTRY, Route, Test, unconditionally
 from symshape.dispatch.writes import mutation, overlap, rollback
 from symshape.runtime.checks import read_checks
 from symshape.runtime.context import here
@@ -30,7 +30,7 @@ from symshape.tensors import known, may_alias
 from symshape.tensors.tensor import fills_its_memory
 
 
-class _Way(NamedTuple):
+class _Route(NamedTuple):
     kind: str
     applies: Test
     run: Func  # takes the call, after the handler if there is one
@@ -58,7 +58,7 @@ def _is_static(call: Call) -> bool:
 
 
 def _has_no_rule(info: OpInfo) -> bool:
-    return not ENTRIES[info].always
+    return not REGISTRY[info].always
 
 
 def _twin(call: Call) -> Result:
@@ -79,36 +79,36 @@ def _with_constants(call: Call) -> Result:
 _needs_rule = operator.attrgetter("needs_rule")
 _writes = operator.attrgetter("written")
 
-# The first way that suits the op, applies to the call and does not decline is taken.
-_WAYS = (
-    _Way("intercept", unconditionally, _intercept),
-    _Way("composite", _is_ours, _composite, lambda info: info.is_composite),
-    _Way("refusing overlap", operator.attrgetter("tracked"), overlap.refuse, _writes),
-    _Way("user's rule", _needs_rule, rules.run_users),
-    _Way("symbolic rule", _needs_rule, rules.run),
-    _Way("rule", lambda call: call.needs_rule and not call.numbers, rules.run),
-    _Way("pointwise", _needs_rule, elementwise.run, lambda i: i.is_pointwise and not i.written),
-    _Way("decomposition", _needs_rule, rules.run_decomposition),
-    _Way("static write", _is_static, mutation.run_static, _writes),
-    _Way(
+# The first route that suits the op, applies to the call and does not decline is taken.
+_ROUTES = (
+    _Route("intercept", unconditionally, _intercept),
+    _Route("composite", _is_ours, _composite, lambda info: info.is_composite),
+    _Route("refusing overlap", operator.attrgetter("tracked"), overlap.refuse, _writes),
+    _Route("user's rule", _needs_rule, rules.run_users),
+    _Route("symbolic rule", _needs_rule, rules.run),
+    _Route("rule", lambda call: call.needs_rule and not call.numbers, rules.run),
+    _Route("pointwise", _needs_rule, elementwise.run, lambda i: i.is_pointwise and not i.written),
+    _Route("decomposition", _needs_rule, rules.run_decomposition),
+    _Route("static write", _is_static, mutation.run_static, _writes),
+    _Route(
         "static, watched", _is_static, rules.run_watched, lambda i: i.is_foreign and not i.written
     ),
-    _Way(
+    _Route(
         "static",
         _is_static,
         rules.run_static,
         lambda info: not (info.written or (info.depends_on_data and _has_no_rule(info))),
     ),
-    _Way("auto's numbers", _has_auto_numbers, _with_constants, lambda info: not info.functional),
-    _Way("functional twin", unconditionally, _twin, lambda info: info.functional),
-    _Way("fallback", unconditionally, fallback.run, lambda info: True),
+    _Route("auto's numbers", _has_auto_numbers, _with_constants, lambda info: not info.functional),
+    _Route("functional twin", unconditionally, _twin, lambda info: info.functional),
+    _Route("fallback", unconditionally, fallback.run, lambda info: True),
 )
 
 
 def _routes_of(info: OpInfo) -> list[Route]:
     routes: list[Route] = []
-    for kind, applies, run, suits in _WAYS:
-        handlers = ENTRIES[info].handlers.get(kind, ())
+    for kind, applies, run, suits in _ROUTES:
+        handlers = REGISTRY[info].handlers.get(kind, ())
         routes += [(applies, functools.partial(run, handler)) for handler in handlers]
         routes += [(applies, run)] if suits and suits(info) else []
     return routes
@@ -116,16 +116,16 @@ def _routes_of(info: OpInfo) -> list[Route]:
 
 def _route(call: Call) -> Result:
     if call.backend.compiles_per_shape and not call.info.is_view:  # which runs nothing
-        return on_host.run_on_xla(_take_first_way, call)
-    return _take_first_way(call)
+        return on_host.run_on_xla(_take_first_route, call)
+    return _take_first_route(call)
 
 
-def _take_first_way(call: Call) -> Result:
-    entry = ENTRIES[call.info]
+def _take_first_route(call: Call) -> Result:
+    entry = REGISTRY[call.info]
     if entry.routes is None:
         entry.routes = _routes_of(call.info)
     if not call.needs_rule:
-        for always in ENTRIES[call.info.functional or call.info].always:
+        for always in REGISTRY[call.info.functional or call.info].always:
             call.needs_rule = call.needs_rule or always(call)
     for applies, run in entry.routes:
         if applies is unconditionally or applies(call):
@@ -151,7 +151,7 @@ def dispatch(info: OpInfo, args: Args, kwargs: Kwargs) -> Result:
         return rollback.guarded(call, sparse.run) if guards else sparse.run(call)
     if call.backend.compiles_per_shape and not here().has_accelerator:
         note_accelerator()
-    annotate = ENTRIES[info.functional or info].annotate
+    annotate = REGISTRY[info.functional or info].annotate
     values = annotate and _annotations(annotate, call)
     if info.written:
         result = _write(call)

@@ -16,7 +16,7 @@ _LONGEST_RUN = 10  # of equal counts that are spelled out
 _MOST_WORDS = 48
 
 
-class History(NamedTuple):
+class CompileCounts(NamedTuple):
     """``compiles`` has the counts of the latest steps."""
 
     compiles: Sequence[int]

@@ -14,7 +14,7 @@ from rich.filesize import decimal
 from symshape.backends import primitives
 from symshape.backends.traits import backend_of
 from symshape.layouts.layout import Layout
-from symshape.report.compiles import History
+from symshape.report.compiles import CompileCounts
 from symshape.report.data import Report, Symbol, counted, times
 from symshape.report.page import Item, Page, Section
 from symshape.runtime.context import active, untracked
@@ -90,7 +90,7 @@ class TraceReport(Report):
     departures: Sequence[DepartureRecord]  # where the others left it
 
     def page(self) -> Page:
-        history = History(self.compiles, self.totals)
+        history = CompileCounts(self.compiles, self.totals)
         headlines = history.headlines() + [
             counted(noun, sum(record.count for record in records))
             for noun, records in (
@@ -123,7 +123,7 @@ class TraceReport(Report):
             else Section(title, sentences=["Each kept to the tape."])
         )
 
-    def _causes(self, history: History) -> Iterator[Section]:
+    def _causes(self, history: CompileCounts) -> Iterator[Section]:
         """What still compiles, what syncs, and what compiled once. A line that syncs is in one."""
         records = sorted(self.recompiles, key=lambda record: -record.count)
         lasting = [record for record in records if not history.is_warm_up(record)]

@@ -8,7 +8,7 @@ from symshape.runtime.log.source import Site
 Departure = tuple[Site, str]
 
 
-class Steps:
+class StepCounter:
     """A step ends at ``torch_xla.sync()`` or with its block, or else after an optimizer's step.
 
     What comes between an optimizer's step and one of the first two is a part of the same step.

@@ -19,7 +19,7 @@ from symshape.steps import flushing, keys, replaying
 from symshape.steps.auto.compiles import program_at
 from symshape.steps.auto.watcher import Watcher
 from symshape.steps.calls import State, Unfollowable
-from symshape.steps.counting import Steps
+from symshape.steps.counting import StepCounter
 from symshape.steps.outcomes import Describer, Flush, Request
 from symshape.steps.stretch import Stretch
 from symshape.steps.tape import MOST_CALLS, Kind, Node, Patience, Tape
@@ -37,7 +37,7 @@ class Stretches:
         self.program = program_at(site)
         self.stretch: Stretch | None = None
         self.watcher: Watcher | None = None
-        self.steps = Steps(context)
+        self.steps = StepCounter(context)
         self.lock = threading.RLock()  # another thread may need a placeholder's data
         self.inside = 0  # calls that are under way
         self.held = 0  # those of them during which no stretch may open

@@ -63,23 +63,23 @@ class Values:
 
 
 @dataclass
-class _Entry:
+class _Notes:
     version: int
     dtype: torch.dtype
     range: Interval = ANYTHING  # of the whole memory, and so of every view
     by_layout: dict[tuple[Hashable, int, Hashable], Any] = field(default_factory=dict)
 
 
-class _Entries(weakref.WeakKeyDictionary[Hashable, _Entry]):
+class _NotesByMemory(weakref.WeakKeyDictionary[Hashable, _Notes]):
     """A scope's entries, by memory."""
 
 
-def _entry(tensor: Tensor) -> _Entry:
+def _notes(tensor: Tensor) -> _Notes:
     """The version counter tells of writes that no block saw."""
-    entries, key = here().scope.state[_Entries], memory_key(tensor)
+    entries, key = here().scope.state[_NotesByMemory], memory_key(tensor)
     found, version = entries.get(key), core.version(tensor)
     if found is None or found.version < version or found.dtype != tensor.dtype:
-        found = entries[key] = _Entry(version, tensor.dtype)
+        found = entries[key] = _Notes(version, tensor.dtype)
     return found
 
 
@@ -91,16 +91,16 @@ def _place(tensor: Tensor) -> Hashable:
 
 
 def recall(tensor: Tensor, topic: Hashable) -> Any:
-    return _entry(tensor).by_layout.get((_place(tensor), core.version(tensor), topic))
+    return _notes(tensor).by_layout.get((_place(tensor), core.version(tensor), topic))
 
 
 def remember(tensor: Tensor, topic: Hashable, what: object) -> None:
-    _entry(tensor).by_layout[_place(tensor), core.version(tensor), topic] = what
+    _notes(tensor).by_layout[_place(tensor), core.version(tensor), topic] = what
 
 
 @effect
 def forget(tensor: Tensor) -> None:
-    if entries := here().scope.state[_Entries]:
+    if entries := here().scope.state[_NotesByMemory]:
         entries.pop(memory_key(tensor), None)
 
 
@@ -108,19 +108,19 @@ def has_symbols(tensor: Tensor) -> bool:
     """Whether what is known of it ties it to symbols, or would if they were made."""
     return any(
         what[0].both != [None, None] if topic is Count else topic in (Values, SYMINTS)
-        for (_, _, topic), what in _entry(tensor).by_layout.items()
+        for (_, _, topic), what in _notes(tensor).by_layout.items()
     )
 
 
 def forget_counts(tensor: Tensor) -> None:
-    notes = _entry(tensor).by_layout
+    notes = _notes(tensor).by_layout
     for key in [key for key in notes if key[2] is Count]:
         del notes[key]
 
 
 def hand_over(old: Scope, new: Scope) -> None:
     """Give a new scope what is known of tensors, as far as it needs no symbols."""
-    entries = new.state[_Entries] = old.state.pop(_Entries, _Entries())
+    entries = new.state[_NotesByMemory] = old.state.pop(_NotesByMemory, _NotesByMemory())
     for entry in entries.values():
         for key in [key for key in entry.by_layout if key[2] in (Count, Values, SYMINTS)]:
             del entry.by_layout[key]
@@ -136,7 +136,7 @@ def describe(tensor: Tensor, values: Values, written: bool = False) -> None:
 
 @effect
 def _note_range(tensor: Tensor, bounds: Interval, written: bool) -> None:
-    entry = _entry(tensor)
+    entry = _notes(tensor)
     if tensor.dtype != torch.bool:
         limits = torch.iinfo(tensor.dtype)
         low, high = bounds
@@ -153,7 +153,7 @@ def values_of(tensor: Tensor) -> Values:
 
 @question
 def noted_range(tensor: Tensor) -> Interval:
-    return _entry(tensor).range
+    return _notes(tensor).range
 
 
 def range_of(tensor: Tensor) -> Interval:

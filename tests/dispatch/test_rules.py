@@ -95,13 +95,13 @@ def test_a_rule_may_write_to_what_its_op_writes_to(setting):
 
 @pytest.fixture
 def own_table(monkeypatch):
-    monkeypatch.setattr(registry, "ENTRIES", copy.deepcopy(registry.ENTRIES, _infos_by_id()))
-    monkeypatch.setattr(routes, "ENTRIES", registry.ENTRIES)
+    monkeypatch.setattr(registry, "REGISTRY", copy.deepcopy(registry.REGISTRY, _infos_by_id()))
+    monkeypatch.setattr(routes, "REGISTRY", registry.REGISTRY)
 
 
 def _infos_by_id():
     """As ``deepcopy``'s memo, so that it copies the tables and nothing that they hold."""
-    held = [(info, vars(entry)) for info, entry in registry.ENTRIES.items()]
+    held = [(info, vars(entry)) for info, entry in registry.REGISTRY.items()]
     return {id(leaf): leaf for leaf in leaves(held)}
 
 

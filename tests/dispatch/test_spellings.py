@@ -12,7 +12,7 @@ import torch.nn.functional as F
 import symshape.ops  # noqa: F401
 from symshape._compat import signatures
 from symshape.dispatch import spellings
-from symshape.dispatch.registry import ENTRIES, FUNCTIONS
+from symshape.dispatch.registry import FUNCTIONS, REGISTRY
 from tests.ops.support import Case, check, table
 
 ALIASES = {proper: alias for alias, proper in spellings.NUMPY_NAMES.items()}
@@ -92,7 +92,7 @@ def test_function_handlers_take_every_spelling_of_every_overload():
 def test_rules_take_what_their_schemas_declare():
     """The dispatcher passes by position all that it can, and drops trailing defaults."""
     faults, checked = set(), 0
-    for info, entry in list(ENTRIES.items()):
+    for info, entry in list(REGISTRY.items()):
         signature = signatures.of_op(info.op)
         handlers = [(h, kind) for kind, found in entry.handlers.items() for h in found]
         handlers += [(entry.annotate, "annotation")] if entry.annotate else []

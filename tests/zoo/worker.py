@@ -48,7 +48,7 @@ def check(name):
         metrics.clear_all()
         followed.append(symshape.explain(trace).followed)
 
-    call_sites._places.clear()  # models share the loop's lines, and must not learn from one another
+    call_sites._sites.clear()  # models share the loop's lines, and must not learn from one another
     metrics.clear_all()
     try:
         with symshape.track(auto=True) as trace:

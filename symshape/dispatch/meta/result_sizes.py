@@ -30,7 +30,7 @@ _AMPLE = 1024  # the most that a size is padded to before it has come near that
 
 
 @dataclass
-class _History:
+class _SeenSizes:
     """Of one op with one signature. Its sizes are by the number of the result, and dimension."""
 
     first: dict[tuple[int, int], Dim] = field(default_factory=dict)
@@ -44,17 +44,17 @@ class _History:
 
 
 @functools.lru_cache(maxsize=_MOST_HISTORIES)
-def _history(op: int, signature: Hashable) -> _History:
-    return _History()
+def _seen(op: int, signature: Hashable) -> _SeenSizes:
+    return _SeenSizes()
 
 
-def _history_of(call: Call) -> _History:
-    return _history(id(call.info), probe.signature_of(call))
+def _seen_for(call: Call) -> _SeenSizes:
+    return _seen(id(call.info), probe.signature_of(call))
 
 
 def depends_on_data(call: Call) -> bool:
     """Whether another library's op says that its sizes do, or has shown it."""
-    history = _history_of(call)
+    history = _seen_for(call)
     if history.is_declared is None:
         history.is_declared = call.info.depends_on_data or bool(probe.declared_limits(call))
     return history.is_declared or bool(history.largest)
@@ -62,17 +62,17 @@ def depends_on_data(call: Call) -> bool:
 
 def declare(call: Call) -> None:
     """Its kernel has been found to make a size from data."""
-    _history_of(call).is_declared = True
+    _seen_for(call).is_declared = True
 
 
 def are_new_symbols(call: Call) -> bool:
     """Whether ``of`` has given its results sizes that follow the data, which no graph holds."""
-    return (call.info.is_foreign or call.info.depends_on_data) and bool(_history_of(call).largest)
+    return (call.info.is_foreign or call.info.depends_on_data) and bool(_seen_for(call).largest)
 
 
 def note_static(call: Call, results: list[Tensor]) -> None:
     """If like calls have had results of other sizes, the next one will get symbols."""
-    history = _history_of(call)
+    history = _seen_for(call)
     for number, result in enumerate(results):
         for dim, n in enumerate(_shape(result)):
             history.varies((number, dim), n, n)
@@ -119,7 +119,7 @@ def of(call: Call, results: list[Tensor], dynamic: list[Term], where: torch.devi
     """The sizes of each result. ``dynamic`` are the call's terms, which have been read."""
     info, shapes = call.info, list(map(_shape, results))
     guesses = _guesses(call, shapes, dynamic)
-    history = _history_of(call) if info.is_foreign or info.depends_on_data else None
+    history = _seen_for(call) if info.is_foreign or info.depends_on_data else None
 
     @functools.cache  # results of one length share it
     def symbol(value: int, largest: int) -> Dim:

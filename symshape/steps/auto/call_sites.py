@@ -1,7 +1,7 @@
-"""Places in a program, and what each was given on the steps before.
+"""Call sites in a program, and what each was given on the steps before.
 
-One line meets many shapes within a step, and that is no variation. So a place is a whole stack of
-calls, with the module that is running, and how often the step has been there already.
+One line meets many shapes within a step, and that is no variation. So a call site is a whole stack
+of calls, with the module that is running, and how often the step has been there already.
 """
 
 from __future__ import annotations
@@ -18,7 +18,7 @@ import torch
 
 from symshape._compat import core
 
-_MOST_PLACES = 1 << 15
+_MOST_SITES = 1 << 15
 _MOST_CODES = 2048
 _MOST_VISITS = 1024  # of one stack in one step; later ones are not followed
 
@@ -29,8 +29,8 @@ _OVER_PARAMETERS = tuple(
 )
 
 
-class Slot:
-    """One number that a place is given: an argument, or the size of a dimension."""
+class Observed:
+    """One number that a site is given: an argument, or the size of a dimension."""
 
     __slots__ = ("bound", "history", "largest", "value", "varies")
 
@@ -56,17 +56,17 @@ class Slot:
         return self.varies and abs(value) > 1
 
 
-class Place:
+class CallSite:
     __slots__ = ("after", "changes", "signature", "slots")
 
     def __init__(self) -> None:
-        self.slots: dict[Hashable, Slot] = collections.defaultdict(Slot)
+        self.slots: dict[Hashable, Observed] = collections.defaultdict(Observed)
         self.signature: tuple[Hashable, ...] | None = None  # what a compiler saw of its last call
         self.changes = 0  # of that signature
-        self.after = 0  # the place that came before it then
+        self.after = 0  # the site that came before it then
 
 
-_places: collections.OrderedDict[int, Place] = collections.OrderedDict()  # the least recent first
+_sites: collections.OrderedDict[int, CallSite] = collections.OrderedDict()  # the least recent first
 _lock = threading.Lock()
 
 
@@ -89,7 +89,7 @@ def _calls_in(code: CodeType) -> Sequence[int]:
 
 class Visit(NamedTuple):
     key: int
-    place: Place
+    site: CallSite
     may_vary: bool
     stack: int
     number: int  # of visits to that in the step
@@ -103,7 +103,7 @@ class Visits:
         self.counts: dict[int, int] = {}
 
     def visit(self, name: str, where: torch.device, frame: FrameType | None) -> Visit | None:
-        """The place from which ``frame`` is calling the function ``name``."""
+        """The site from which ``frame`` is calling the function ``name``."""
         parts: list[object] = [name, where.type]
         may_vary = needs_module = True
         while frame is not None and id(frame) != self.base:
@@ -121,17 +121,17 @@ class Visits:
             frame = frame.f_back
         stack = hash(tuple(parts))
         count = self.counts[stack] = self.counts.get(stack, 0) + 1
-        if len(self.counts) > _MOST_PLACES:
+        if len(self.counts) > _MOST_SITES:
             self.counts.clear()
         if count > _MOST_VISITS:
             return None
         key = hash((stack, count))
-        return Visit(key, _place(key), may_vary, stack, count)
+        return Visit(key, _site(key), may_vary, stack, count)
 
 
-def _place(key: int) -> Place:
+def _site(key: int) -> CallSite:
     with _lock:
-        place = _places[key] = _places.pop(key) if key in _places else Place()
-        if len(_places) > _MOST_PLACES:
-            _places.popitem(last=False)
-    return place
+        site = _sites[key] = _sites.pop(key) if key in _sites else CallSite()
+        if len(_sites) > _MOST_SITES:
+            _sites.popitem(last=False)
+    return site

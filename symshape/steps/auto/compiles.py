@@ -1,6 +1,6 @@
 """Where steps end, and what made a step's graph differ from the last one's.
 
-Each call is compared with the last at its place. A difference that was not handed down by an
+Each call is compared with the last at its site. A difference that was not handed down by an
 operand is a suspect, and the suspects are recorded if the graph does turn out to be new.
 """
 
@@ -32,7 +32,7 @@ from symshape.steps.auto.call_sites import Visit
 from symshape.symbolic.terms import Term
 from symshape.tensors.tensor import Tracked
 
-_WARM_UP = 2  # changes at a place, after which a symbol has reached it if one can
+_WARM_UP = 2  # changes at a site, after which a symbol has reached it if one can
 _MOST_GRAPHS = 1024
 _MOST_PROGRAMS = 256
 
@@ -104,13 +104,13 @@ def _shape(x: Tensor) -> _Shape:
     return _Shape(x.dtype, tuple(sizes), x._layout.is_dynamic)
 
 
-class Steps:
+class StepComparer:
     def __init__(self, program: Program) -> None:
         self.program = program
         self._suspects: dict[tuple[Site, str], RecompileRecord] = {}
         self._changed = WeakIdKeyDictionary()  # results of calls that differ from the last step's
-        self._graph = self._last = 0  # hashes: of the calls so far, and of the latest place
-        self._is_warm = self._strayed = False  # some place was seen before; the latest one was not
+        self._graph = self._last = 0  # hashes: of the calls so far, and of the latest site
+        self._is_warm = self._strayed = False  # some site was seen before; the latest one was not
         self._compiles = self._graphs = 0  # of this step
         self._is_predicted = False
         self._counts, self._launched = self._counted(), (0, 0)  # XLA's, and those of this graph
@@ -129,26 +129,26 @@ class Steps:
     def note(
         self, visit: Visit, name: str, given: Argument, result: Result, is_hosts: bool
     ) -> int | None:
-        """Compare a call with the last at its place. One that ``is_hosts`` gets no symbols.
+        """Compare a call with the last at its site. One that ``is_hosts`` gets no symbols.
 
         Gives what ``repeat`` takes for the same call.
         """
         if name in _READS:
             return None
-        place, values = visit.place, leaves(given)
+        site, values = visit.site, leaves(given)
         is_arithmetic = _is_arithmetic(name)
         signature = tuple(_seen(value, is_arithmetic) for value in (*values, *tensors_in(result)))
-        before, place.signature = place.signature, signature
-        strays = before is None or place.after != self._last
+        before, site.signature = site.signature, signature
+        strays = before is None or site.after != self._last
         if strays and self._is_warm and not self._strayed:
             self._suspect("the step takes another path from here on", OTHER_PATH)
         if before not in (None, signature):
-            place.changes += 1
+            site.changes += 1
             if not any(x in self._changed for x in tensors_in(values)):
-                self._blame(name, before or (), signature, place.changes, is_hosts)
+                self._blame(name, before or (), signature, site.changes, is_hosts)
             self._changed.update(dict.fromkeys(tensors_in(result)))
         self._is_warm |= before is not None
-        self._strayed, place.after, self._last = strays, self._last, visit.key
+        self._strayed, site.after, self._last = strays, self._last, visit.key
         self._graph = hash((self._graph, digest := hash((visit.key, signature))))
         return digest
 

@@ -35,7 +35,7 @@ from symshape.runtime.numbers.symint import to_symint, to_symints
 from symshape.runtime.numbers.wrappers import SYMBOLIC, SymInt
 from symshape.runtime.sizes import hold, to_term
 from symshape.runtime.symbols import declare
-from symshape.steps.auto.call_sites import Place, Slot
+from symshape.steps.auto.call_sites import CallSite, Observed
 from symshape.steps.scalars import is_a_literal
 from symshape.symbolic.evaluate import evaluate
 from symshape.symbolic.intervals import Interval
@@ -77,7 +77,7 @@ class Binding(NamedTuple):
     """A symbol that stood for a number of a call, and how a call that is followed gets its own."""
 
     name: str
-    slot: Slot
+    slot: Observed
     source: Dim  # what it stood for
     bound: int | None  # of that, if it was symbolic
     variable: Variable | None  # unless an earlier call had made it
@@ -95,11 +95,11 @@ class Binding(NamedTuple):
             _declared(self.slot, self.where, self.variable.again())
 
 
-def _key(slot: Slot, where: torch.device, bounds: Interval) -> Hashable:
+def _key(slot: Observed, where: torch.device, bounds: Interval) -> Hashable:
     return slot.history, slot.value, bounds, where.type
 
 
-def _declared(slot: Slot, where: torch.device, variable: Variable) -> Term:
+def _declared(slot: Observed, where: torch.device, variable: Variable) -> Term:
     variable.known = slot.value
     with unobserved():
         variable.value = torch.tensor(slot.value, device=traits.CPU)
@@ -130,12 +130,12 @@ def symbolic(value: Argument) -> Argument:
 
 
 class Promotion:
-    """One call on the device ``where``, at ``place``."""
+    """One call on the device ``where``, at ``site``."""
 
     is_for_arrivals = is_a_move = False
 
-    def __init__(self, func: Func, place: Place, where: torch.device) -> None:
-        self.name, self.slots, self.where = getattr(func, "__name__", ""), place.slots, where
+    def __init__(self, func: Func, site: CallSite, where: torch.device) -> None:
+        self.name, self.slots, self.where = getattr(func, "__name__", ""), site.slots, where
         self.positions = itertools.count()
         self.target: Tensor | None = None  # what it writes to
         self.held: list[Argument] = []  # new symbols' names last as long as something holds them
@@ -144,7 +144,9 @@ class Promotion:
         self.bindings: list[Binding] = []
         self.is_settled: Callable[[Tensor], bool] = lambda x: False  # it has to stay as it is
 
-    def _symbol(self, slot: Slot, source: Dim, meaning: str, bounds: Interval | None = None) -> Dim:
+    def _symbol(
+        self, slot: Observed, source: Dim, meaning: str, bounds: Interval | None = None
+    ) -> Dim:
         context, value, capacity = here(), slot.value, bucket(slot.largest)
         assert value is not None
         bounds = bounds or ((2, capacity) if value > 0 else (-capacity, -2))

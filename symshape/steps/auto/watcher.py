@@ -23,7 +23,7 @@ from symshape.runtime.numbers.wrappers import SymInt
 from symshape.runtime.sizes import to_term
 from symshape.steps.auto import promotion
 from symshape.steps.auto.call_sites import Visit, Visits
-from symshape.steps.auto.compiles import Steps, program_at
+from symshape.steps.auto.compiles import StepComparer, program_at
 from symshape.steps.auto.promotion import Promotion
 from symshape.tensors.tensor import Shaped, Tracked
 
@@ -58,7 +58,7 @@ def _caller(frame: FrameType) -> FrameType | None:
 class Watcher:
     def __init__(self, context: Context, site: Site, base: FrameType | None) -> None:
         self.context, self.visits = context, Visits(base)
-        self.steps = Steps(program_at(site))
+        self.steps = StepComparer(program_at(site))
 
     def look(self, func: Func, args: Args, kwargs: Kwargs, frame: FrameType) -> Look:
         name, caller, visit = getattr(func, "__name__", ""), _caller(frame), None
@@ -88,7 +88,7 @@ class Watcher:
     def _promotion(self, look: Look, func: Func) -> Promotion | None:
         _, where, visit, is_hosts = look
         if where and visit and visit.may_vary and self.context.options.auto and not is_hosts:
-            return Promotion(func, visit.place, where)
+            return Promotion(func, visit.site, where)
         return None
 
     def pad_arrivals(
@@ -106,7 +106,7 @@ class Watcher:
         """The call with symbols for what varies."""
         if (call := self._promotion(look, func)) and look.where:
             moved, args, kwargs = promotion.as_a_move(func, args, kwargs, look.where)
-            call = call if moved is func else Promotion(moved, look.visit.place, look.where)  # type: ignore[union-attr]
+            call = call if moved is func else Promotion(moved, look.visit.site, look.where)  # type: ignore[union-attr]
             call.is_settled = is_settled
             return (moved, *call.arguments(args, kwargs)), call
         if look.where and not promotion.is_from_data(func):

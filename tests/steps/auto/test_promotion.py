@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import symshape
-from symshape.steps.auto import call_sites as places
+from symshape.steps.auto import call_sites
 from tests.support import xla_counts
 
 SIZES = (9, 13, 11, 15, 10, 12)
@@ -189,8 +189,8 @@ def test_a_checkpoint_recomputes_with_the_same_sizes(device):
 
 
 def test_what_it_remembers_is_bounded(monkeypatch):
-    monkeypatch.setattr(places, "_MOST_PLACES", 50)
-    places._places.clear()
+    monkeypatch.setattr(call_sites, "_MOST_SITES", 50)
+    call_sites._sites.clear()
 
     def steps(numbers):
         for number in numbers:
@@ -198,7 +198,7 @@ def test_what_it_remembers_is_bounded(monkeypatch):
 
     with symshape.track(auto=True):
         steps(range(100))
-    assert len(places._places) == 50
+    assert len(call_sites._sites) == 50
 
 
 def test_a_long_run_stays_flat():
