@@ -13,6 +13,7 @@ PARTS = {
     "workloads": workloads.run,
     "per_op": overhead.per_op,
     "static_model": overhead.static_model,
+    "tiny_step": overhead.tiny_step,
     "scaling": overhead.scaling,
     "recording": recording.run,
     "detection": detection.run,

@@ -8,6 +8,7 @@ import sys
 from collections.abc import Callable
 
 import torch
+import torch.nn.functional as F
 import torch_xla
 from torch import nn
 from torch._subclasses.fake_tensor import FakeTensorMode
@@ -15,7 +16,7 @@ from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from torch_xla.core.xla_model import wait_device_ops
 
 import symshape
-from benchmarks.measuring import Ratio, interleaved, print_table, seconds
+from benchmarks.measuring import Ratio, finish, interleaved, print_table, seconds
 
 OPS = {
     "h * h": lambda h, w: h * h,
@@ -85,6 +86,33 @@ def static_model() -> dict[str, float]:
     )
     print_table(("static ResNet-style step", "ms"), [(k, round(v * 1e3)) for k, v in time.items()])
     return {"static step, inside / outside": time["inside"] / time["outside"]}
+
+
+def tiny_step() -> dict[str, float]:
+    """Some 25 calls, so that what a step costs by itself is all that there is to see."""
+    qkv, head = nn.Linear(8, 48).to("xla"), nn.Linear(16, 2).to("xla")
+    optimizer = torch.optim.SGD([*qkv.parameters(), *head.parameters()], lr=0.01)
+
+    def step(length: int, pads: bool) -> None:
+        frames, labels, mask = torch.randn(8, length, 8), torch.randint(2, (8,)), None
+        if pads:
+            frames = F.pad(frames, (0, 0, 0, 32 - length))
+            mask = (torch.arange(32)[None] < length).to("xla")
+        optimizer.zero_grad()
+        x = F.scaled_dot_product_attention(*qkv(frames.to("xla")).chunk(3, -1), attn_mask=mask)
+        pooled = x.mean(1) if mask is None else (x * mask.T).sum(1) / mask.sum()
+        F.cross_entropy(head(pooled), labels.to("xla")).backward()
+        optimizer.step()
+        finish()
+
+    def epoch(pads: bool) -> None:
+        with contextlib.nullcontext() if pads else symshape.track(auto=True):
+            for length in range(17, 33):
+                step(length, pads)
+
+    time = interleaved({"by hand": lambda: epoch(True), "auto": lambda: epoch(False)}, 15)
+    print_table(("tiny step", "ms"), [(name, total * 1e3 / 16) for name, total in time.items()])
+    return {"tiny step: auto / padded by hand": time["auto"] / time["by hand"]}
 
 
 def _many_ops(count: int) -> None:

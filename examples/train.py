@@ -22,26 +22,37 @@ if HAS_XLA:
 
 DEVICE = "xla" if HAS_XLA else "cpu"
 STEPS, FEATURES, WIDTH = 10, 8, 16
-LONGEST = 32
+LAYERS, LONGEST = 4, 32
+
+
+class Layer(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.norm, self.qkv = nn.LayerNorm(WIDTH), nn.Linear(WIDTH, 3 * WIDTH)
+        self.mlp = nn.Sequential(nn.Linear(WIDTH, WIDTH), nn.GELU(), nn.Linear(WIDTH, WIDTH))
+
+    def forward(self, x, mask):
+        q, k, v = self.qkv(self.norm(x)).chunk(3, -1)
+        return x + self.mlp(F.scaled_dot_product_attention(q, k, v, attn_mask=mask))
 
 
 class Classifier(nn.Module):
     def __init__(self):
         super().__init__()
-        self.qkv, self.head = nn.Linear(FEATURES, 3 * WIDTH), nn.Linear(WIDTH, 2)
+        self.embed, self.head = nn.Linear(FEATURES, WIDTH), nn.Linear(WIDTH, 2)
+        self.layers = nn.ModuleList(Layer() for _ in range(LAYERS))
 
     def forward(self, frames, mask=None):
         places = torch.arange(frames.shape[1], device=frames.device)
-        q, k, v = self.qkv(frames + places[:, None] / 32).chunk(3, -1)
-        if mask is None:
-            return self.head(F.scaled_dot_product_attention(q, k, v).mean(1))
-        mixed = F.scaled_dot_product_attention(q, k, v, attn_mask=mask[None])
-        return self.head((mixed * mask[:, None]).sum(1) / mask.sum())
+        x = self.embed(frames + places[:, None] / 32)
+        for layer in self.layers:
+            x = layer(x, mask)
+        return self.head(x.mean(1) if mask is None else (x * mask.T).sum(1) / mask.sum())
 
 
 def padded(frames):
     length = frames.shape[1]
-    return F.pad(frames, (0, 0, 0, LONGEST - length)), torch.arange(LONGEST) < length
+    return F.pad(frames, (0, 0, 0, LONGEST - length)), torch.arange(LONGEST)[None] < length
 
 
 def batches():
@@ -52,7 +63,7 @@ def batches():
 
 torch.manual_seed(0)
 model = Classifier().to(DEVICE)
-optimizer, times, compiles = torch.optim.SGD(model.parameters(), lr=0.3), [], []
+optimizer, times, compiles = torch.optim.SGD(model.parameters(), lr=0.1), [], []
 for frames, labels in batches():
     start = time.perf_counter()
     optimizer.zero_grad()

@@ -166,23 +166,20 @@ class Engine(Stretches, TorchFunctionMode):
                 stretch.passing.clear()
                 key, numbers = key_of(stretch, self.context, func, args, kwargs, saved_to)
                 known = None if stretch.recorder else following.find(stretch, key, numbers)
-                if look and self.watcher and not known:
+                if look and self.watcher:
                     promoted, call = self.watcher.promoted(look, func, args, kwargs, self.involves)
                     stretch.handles += self.context.fresh
                 bindings = call.bindings if call else ()
                 given = args, kwargs
-                node = known or templates.node_for(
-                    stretch, func, given, promoted[1:], bindings, saved_to
-                )
+                node = templates.node_for(stretch, func, given, promoted[1:], bindings, saved_to)
         except Unfollowable as cause:
             stretch.forget_since(count)
             self.leave(str(cause))
             self.settle()
             return self.run(func, args, kwargs, None, look, saved_to)
-        if node.cause:
-            stretch.forget_since(count)
-            self.make_real(node.cause)
-        if node.cause or not self.catch_up(_novelty(stretch, key)):
+        if known:  # it cannot be followed. Made as it was the first time, it compiles nothing new.
+            stretch.tape.remove(stretch.node, known)
+        if not self.catch_up(known.cause or "" if known else _novelty(stretch, key), not known):
             return self.run(func, args, kwargs, None, look, saved_to)
         passing = {
             slot: x for x in tensors_in(given) if (slot := stretch.passing.get(id(x))) is not None

@@ -170,7 +170,7 @@ class _Replay:
         self.done += len(node.effects.changes) if node.effects else 0
         if recorder.log.digest != node.digest and self.is_alike:
             self.is_alike = False
-            (stretch.path[at - 1] if at else stretch.root).drop(node)
+            stretch.tape.remove(stretch.path[at - 1] if at else stretch.root, node)
 
     def _make(self, node: Node) -> None:
         recorder, call, tensors = self.recorder, node.call, self.tensors

@@ -146,13 +146,13 @@ class Stretches:
         with self.working():
             self.steps.leave(cause, is_recorded)
 
-    def catch_up(self, cause: str) -> bool:
+    def catch_up(self, cause: str, is_new: bool = True) -> bool:
         """Have all calls so far be real, and those that follow be recorded, if that can be."""
         stretch = self.stretch
         if stretch is None or stretch.recorder:
             return stretch is not None
         stretch.has_departed = True
-        self.leave(cause, is_recorded=True)
+        self.leave(cause, is_recorded=is_new)
         if not self._replay(stretch):
             self.abandon("its calls no longer do what the tape has")
         return self.stretch is not None

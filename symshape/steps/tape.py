@@ -90,10 +90,6 @@ class Node:
             self.match = None
         return self
 
-    def drop(self, child: Node) -> None:
-        for variants in self.children.values():
-            variants[:] = [other for other in variants if other is not child]
-
 
 @dataclass
 class Patience:
@@ -133,6 +129,11 @@ class Tape:
         variants = parent.children.setdefault(key, [])
         variants[:] = [node, *variants[: _MOST_VARIANTS - 1]]
         self.size += 1
+
+    def remove(self, parent: Node, node: Node) -> None:
+        for variants in parent.children.values():
+            variants[:] = [other for other in variants if other is not node]
+        self.size -= 1
 
 
 def forget() -> None:
