@@ -12,7 +12,7 @@ PYTEST := $(BIN)/pytest -q -n 2 --dist worksteal
 
 export PJRT_DEVICE ?= CPU
 
-.PHONY: demo test test-long lint bench conformance zoo fuzz test-latest test-latest-core test-torch-2.13
+.PHONY: demo test test-long lint bench conformance zoo fuzz test-latest test-latest-core
 
 $(VENV)/.installed: pyproject.toml
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
@@ -33,9 +33,9 @@ lint: $(VENV)/.installed
 
 # torch_xla reads its settings on import, so each needs a process of its own.
 test: lint
-	XLA_EXPERIMENTAL=nonzero:masked_select $(PYTEST) -m "not long"
+	env -u XLA_EXPERIMENTAL $(PYTEST) -m "not long"
 ifneq ($(HAS_XLA),)
-	env -u XLA_EXPERIMENTAL $(PYTEST) -m "core and xla"
+	XLA_EXPERIMENTAL=nonzero:masked_select $(PYTEST) -m "core and xla"
 	env -u XLA_EXPERIMENTAL XLA_DISABLE_FUNCTIONALIZATION=1 $(PYTEST) -m "core and xla"
 endif
 	$(PYTEST) --nbmake notebooks
@@ -70,5 +70,3 @@ test-latest-core: $(LATEST)/.installed
 	PYTHONPATH=$(abspath $(LATEST))/old PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 \
 		PYTEST_PLUGINS=symshape.pytest_plugin \
 		$(LATEST)/bin/python -m pytest -q -m "not xla" tests/test_pytest_plugin.py
-
-test-torch-2.13: test-latest

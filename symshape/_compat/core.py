@@ -95,6 +95,8 @@ make_wrapper = functools.partial(
     private("torch", "Tensor._make_wrapper_subclass"), dispatch_sizes_strides_policy="sizes"
 )
 has_storage = private("torch._C", "_has_storage")
+# C++ that asks for the address of such a tensor's data gets an error, in place of a null pointer.
+refuse_pointers = private("torch._C", "_set_throw_on_mutable_data_ptr")
 make_blank = private("torch", "Tensor._make_wrapper_subclass")
 set_grad_enabled = private("torch._C", "_set_grad_enabled")
 OPS = OpOverload, private("torch._ops", "OpOverloadPacket")

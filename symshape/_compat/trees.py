@@ -7,11 +7,15 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from torch import Tensor
+from torch import Size, SymInt, Tensor
 
 from symshape._compat.core import Argument
 
 _NESTED = (list, tuple, dict)
+
+
+class _SizeToBe(tuple[Argument, ...]):
+    """A ``torch.Size`` while some of its entries only stand for numbers."""
 
 
 def map_values(function: Callable[[Argument], Argument], tree: Argument) -> Argument:
@@ -23,6 +27,8 @@ def map_values(function: Callable[[Argument], Argument], tree: Argument) -> Argu
     items = [map_values(function, x) if isinstance(x, _NESTED) else function(x) for x in tree]
     if hasattr(tree, "n_fields"):  # one of torch's named tuples
         return type(tree)(items)
+    if type(tree) in (Size, _SizeToBe):  # which `Tensor.new` tells from a tuple
+        return (Size if all(isinstance(n, int | SymInt) for n in items) else _SizeToBe)(items)
     return items if isinstance(tree, list) else tuple(items)
 
 

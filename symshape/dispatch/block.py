@@ -12,10 +12,10 @@ from symshape.backends.xla import launching
 from symshape.dispatch.interop import native
 from symshape.dispatch.modes import Tracking
 from symshape.dispatch.reentry import new_scope
-from symshape.runtime.checks import read_checks
 from symshape.runtime.context import Context, active, using
 from symshape.runtime.log.trace import Trace
 from symshape.runtime.options import Options
+from symshape.runtime.pending import read_checks
 
 
 @contextlib.contextmanager

@@ -79,7 +79,7 @@ class Call:
                     self.backend = found
                 if not found.has_strides:
                     self._has_views |= core.base_of(value) is not None
-                elif value.layout is not torch.strided:
+                elif value.layout is not torch.strided or value.is_nested:
                     self.sparse = True
                 elif self.row_major:
                     is_plain = value.is_contiguous() and 1 not in value.shape

@@ -20,9 +20,9 @@ from symshape.dispatch.overloads import OpInfo
 from symshape.dispatch.plain_numbers import plain_number
 from symshape.dispatch.registry import REGISTRY, Route, Test, unconditionally
 from symshape.dispatch.writes import mutation, overlap, rollback
-from symshape.runtime.checks import read_checks
 from symshape.runtime.context import here
 from symshape.runtime.numbers.wrappers import SYMBOLIC
+from symshape.runtime.pending import read_checks
 from symshape.runtime.sizes import to_term
 from symshape.runtime.syncs import note_accelerator
 from symshape.symbolic import terms

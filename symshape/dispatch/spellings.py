@@ -85,9 +85,9 @@ def _proper_names(signature: Signature, keywords: Sequence[str]) -> dict[str, st
 def _spelling(func: Func, handlers: tuple[Func, ...], count: int, *keywords: str) -> Spelling:
     outs = {name: name for name in keywords if name == "out"}
     inputs = [name for name in keywords if name != "out"]
-    overloads = [
+    overloads = [  # those of `to` in Python are not its op's
         overload
-        for overload in signatures.of_function(func)
+        for overload in (() if func is Tensor.to else signatures.of_function(func))
         if takes(overload, count, list(_proper_names(overload, inputs)))
     ]
     kept, moved = {name: name for name in inputs}, []

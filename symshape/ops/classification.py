@@ -31,6 +31,8 @@ def _with_ignored_padding(x: Padded, target: Padded, weight: Padded | None, igno
     ]
     classes = x.sizes[1] if weight is None else agree(x.sizes[1], weight.sizes[0])
     x, target = x.resized((shared[0], classes, *shared[1:])), target.resized(shared)
+    if target.dtype == torch.uint8 and x.ndim == 2:  # the one other dtype that eager takes
+        target = target.like(target.data.long())
     labels = target.filled(ignore)
     if x.dynamic(1) and not backend_of(x.device).clamps_indices:
         # So that the device still rejects a class that is padding.
@@ -141,6 +143,9 @@ def cross_entropy(
             require(have == want, lambda: f"Expected target size {x.shape}, got {target.shape}")
         losses = -(weighted * (target * (1 - label_smoothing) + label_smoothing / classes)).sum(dim)
         return reduced(losses, reduction)
+    if target.dtype == torch.uint8 and x.dim() <= 2:
+        require(weight is None, "Expected dtype int32/int64 for index")
+        target = target.long()
     loss, kept = nll_loss(logs, target, weight, reduction, ignore_index), target != ignore_index
     uniform = -widened(weighted.sum(dim)).masked_fill(~kept, 0)
     if reduction != NONE:

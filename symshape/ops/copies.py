@@ -11,7 +11,7 @@ from symshape._compat import core
 from symshape._compat.core import Argument, Func, OpOverload, Result
 from symshape._compat.names import aten
 from symshape._compat.transforms import is_transformed, unobserved
-from symshape._compat.trees import leaves, tensors_in
+from symshape._compat.trees import leaves, map_values, tensors_in
 from symshape.backends import primitives, traits
 from symshape.backends.traits import backend_of, lacks
 from symshape.backends.xla import bindings as xla
@@ -81,11 +81,14 @@ def copy_into_host(op: OpOverload, x: Tensor, source: Tensor, non_blocking: bool
 @function("torch.tensor", "torch.as_tensor", "torch.asarray", Tensor.new_tensor)
 def from_tensors(func: Func, *args: Argument, **options: Argument) -> Result:
     """torch reads each tensor of a list with every mode off."""
-    if xla.is_imported():
-        listed = tensors_in([x for x in (*args, *options.values()) if isinstance(x, list | tuple)])
+    listed = tensors_in([x for x in (*args, *options.values()) if isinstance(x, list | tuple)])
+    if not any(type(x) is Tracked for x in listed):
         if any(_leaves_device(x, traits.CPU) for x in listed):
             sync("a list of tensors")
-    return NotImplemented
+        return NotImplemented
+    copies = {id(x): read_to_host(x, "a list of tensors") for x in listed}
+    args, options = map_values(lambda x: copies.get(id(x), x), (args, options))
+    return func(*args, **options)
 
 
 @function(Tensor.cpu)

@@ -31,7 +31,7 @@ def vector_norm(
 ) -> Padded:
     dims = reduced_dims(x, dim)
     if order < 0 or order == math.inf:
-        require_entries(x, dims, "linalg.vector_norm")
+        require_entries(x, dims, "linalg.vector_norm", RuntimeError)
     data = x.filled(math.inf if order < 0 else 0, dims)
     if is_half(data) and dtype in (None, x.dtype):
         norms = op(data.float(), order, dim, keepdim).to(x.dtype)

@@ -24,7 +24,7 @@ from symshape.ops._kit.ranges import hull, is_whole, range_of_value
 from symshape.runtime.capacity import reserve
 from symshape.runtime.checks import require
 from symshape.runtime.numbers.wrappers import SYMBOLIC
-from symshape.runtime.sizes import on_device
+from symshape.runtime.sizes import Size, on_device
 from symshape.symbolic import terms
 from symshape.symbolic.terms import Dim, Term
 from symshape.tensors.known import Values
@@ -42,6 +42,10 @@ def _kind(value: Argument) -> Result:
 
 
 def _filled(zeros: Tensor, value: Term) -> Tensor:
+    if value.kind is int and zeros.dtype in (torch.uint8, torch.int8, torch.int16, torch.int32):
+        limits = torch.iinfo(zeros.dtype)  # eager lets a negative number wrap into an unsigned one
+        fits = terms.all_of(value >= (limits.min or -limits.max), value <= limits.max)
+        require(fits, f"value cannot be converted to type {zeros.dtype} without overflow")
     number = on_device(value, zeros.device)
     return zeros.copy_(number) if isinstance(number, Tensor) else zeros.fill_(number)
 
@@ -111,6 +115,15 @@ def arange(
     return Padded(
         values.to(dtype or (torch.int64 if whole else torch.get_default_dtype())), (size,)
     )
+
+
+@function(Tensor.new)
+def legacy_new(func: Func, x: Tensor, first: Argument, /, *rest: Size) -> Result:
+    """It takes a ``torch.Size`` for sizes and any other sequence for data."""
+    if type(first) is not torch.Size and not isinstance(first, int | torch.SymInt):
+        return NotImplemented
+    sizes = (*first, *rest) if type(first) is torch.Size else (first, *rest)
+    return watched(x.new_empty, sizes) if leaves(sizes, SYMBOLIC) else NotImplemented
 
 
 @function("torch.linspace")

@@ -15,6 +15,7 @@ from symshape._compat.core import Argument, Func, OpOverload, Result
 from symshape._compat.names import aten
 from symshape._compat.transforms import in_forward_ad, outside_forward_ad
 from symshape.backends.traits import backend_of
+from symshape.dispatch.interop.memory import has_plain_alias, plain_alias
 from symshape.dispatch.modes import DispatchMode, watched
 from symshape.dispatch.registry import function, intercept
 from symshape.ops._kit.numbers import as_symints
@@ -29,6 +30,7 @@ from symshape.tensors.tensor import (
     GradTracked,
     Reentrant,
     Tracked,
+    attributes_of,
     is_dynamic,
     is_forgotten_view,
     layout_of,
@@ -44,7 +46,9 @@ def length(func: Func, x: Tensor) -> Result:
 
 @function(Tensor.numpy, Tensor.__array__, Tensor.__dlpack__)
 def export(func: Func, x: Tensor, *args: Argument, **kwargs: Argument) -> Result:
-    if type(x) is Tracked or backend_of(x.device).compiles_per_shape:
+    if has_plain_alias(x) and x.is_cpu:
+        x = plain_alias(x, ".numpy()", reads_data=True).requires_grad_(x.requires_grad)
+    elif type(x) is Tracked or backend_of(x.device).compiles_per_shape:
         x = read_to_host(x, ".numpy()").requires_grad_(x.requires_grad)
     elif not is_bookkeeping(x):
         sync(".numpy()", on_host=True)
@@ -153,11 +157,10 @@ def formatted(func: Func, x: Tensor, spec: str) -> str:
 def _detached_copy(x: Tensor, cause: str) -> Tensor:
     with torch.no_grad():
         data = plain_copy(x, cause)
-    return (
-        torch.nn.Parameter(data, x.requires_grad)
-        if isinstance(x, torch.nn.Parameter)
-        else data.requires_grad_(x.requires_grad)
-    )
+    is_parameter = isinstance(x, torch.nn.Parameter)
+    data = torch.nn.Parameter(data, False) if is_parameter else data
+    vars(data).update(attributes_of(x))
+    return data.requires_grad_(x.requires_grad)
 
 
 @function(Tensor.__reduce_ex__)
@@ -174,6 +177,7 @@ def deep_copy(func: Func, x: Tensor, memo: dict[int, object]) -> Result:
     if not isinstance(x, Reentrant) or not x.is_leaf:  # torch refuses the latter
         return NotImplemented
     result = memo[id(x)] = _detached_copy(x, "copy.deepcopy")
+    vars(result).update(watched(copy.deepcopy, attributes_of(x), memo))
     if x.grad is not None:
         result.grad = watched(copy.deepcopy, x.grad, memo)
     return result

@@ -13,9 +13,10 @@ from symshape._compat.core import Argument, Func, OpOverload, Result
 from symshape._compat.names import aten
 from symshape.backends.traits import backend_of
 from symshape.dispatch.call import Call
+from symshape.dispatch.interop.memory import has_plain_alias, plain_alias
 from symshape.dispatch.meta.results import allocate
 from symshape.dispatch.overloads import info_of
-from symshape.dispatch.registry import function, intercept
+from symshape.dispatch.registry import function, intercept, unseen
 from symshape.dispatch.writes.mutation import rebind
 from symshape.layouts import views
 from symshape.layouts.layout import Layout, dense, dense_order, extent, is_empty
@@ -269,12 +270,29 @@ def _stand_in(storage: Storage) -> torch.UntypedStorage:
 
 @function(Tensor.data_ptr)
 def data_ptr(func: Func, x: Tensor) -> Result:
-    """Nothing to dereference: equal for tensors that start at the same element of one storage."""
+    """Off the CPU it only compares: equal for tensors that start at one element of one storage."""
     if type(x) is not Tracked and backend_of(x.device).has_strides:
         return NotImplemented
+    if x.is_cpu and has_plain_alias(x):
+        return _on_real_memory(func, x)
     with untracked():
         key, offset = memory_key(x), read(layout_of(x).offset, "data_ptr()")
         start = (
             key.data_ptr() if x.is_cpu and isinstance(key, torch.UntypedStorage) else id(key) << 16
         )
     return start + offset * x.element_size()
+
+
+@function("Tensor.apply_", "Tensor.map_", "Tensor.map2_", "Tensor.share_memory_")
+@unseen("torch.utils.dlpack", "to_dlpack")
+@unseen("torch", "to_dlpack")
+def _on_real_memory(func: Func, x: Tensor, *args: Argument, **kwargs: Argument) -> Result:
+    def real(value: Argument) -> Argument:
+        if not has_plain_alias(value):
+            return value
+        return plain_alias(value, f"{func.__name__}()").requires_grad_(value.requires_grad)
+
+    alias, *others = map(real, (x, *args))
+    with untracked():
+        result = func(alias, *others, **kwargs)
+    return x if result is alias else result

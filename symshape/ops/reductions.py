@@ -73,7 +73,8 @@ def reduce(op: OpOverload, x: Padded, *args: Argument, **options: Argument) -> R
     identity = _IDENTITIES[packet]
     sizes = reduced_sizes(x, dims, keepdim)
     if identity in (lowest, highest):
-        require_entries(x, dims, packet.__name__)
+        is_whole_tensor = dim in (None, []) and packet not in (aten.argmax, aten.argmin)
+        require_entries(x, dims, packet.__name__, RuntimeError if is_whole_tensor else IndexError)
     if dim is None and op in (aten.argmax.default, aten.argmin.default):
         flat = strided.reshape(x, (product(x.sizes),))  # the index counts no padding
         return Padded(op(flat.filled(identity(x.dtype))).reshape(sizes))

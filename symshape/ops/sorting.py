@@ -83,7 +83,7 @@ def _median(op: OpOverload, x: Padded, dim: int, keepdim: bool) -> Result:
 @rule(aten.median.dim, aten.nanmedian.dim)
 def median_along(op: OpOverload, x: Padded, dim: int, keepdim: bool = False) -> Padded:
     dim = wrap_dim(dim, x.ndim)
-    require_entries(x, [dim], "median")
+    require_entries(x, [dim], "median", IndexError)
     return _median(op, x, dim, keepdim)
 
 

@@ -87,6 +87,7 @@ class Context:
         self.state = Extensions()
         self.fresh: list[Handle] = []  # of symbols that the running op has yet to put in a tensor
         self.backward_site = NOWHERE  # autograd's threads have no frame of the user's
+        self.opener = 0, 0  # the id of the frame that opened its block, and the line
         self.site: Site | None = None  # of a call that runs after its line has
 
 

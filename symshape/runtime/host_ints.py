@@ -11,7 +11,7 @@ import operator
 import sys
 
 from symshape._compat import core
-from symshape._compat.core import Func
+from symshape._compat.core import Argument, Func, Result
 from symshape.runtime.context import active
 from symshape.runtime.log.records import Variable
 from symshape.runtime.log.source import is_our_file
@@ -24,6 +24,15 @@ _MOST_WEIGHT = 32  # a heavier term is given up
 class HostInt(int):
     term: Term
     variables: dict[str, Variable]  # which hold nothing on the device, and keep no name taken
+
+    def __new__(cls, value: Argument = 0) -> float:  # type: ignore[misc]
+        """For code that converts a result to the type of its inputs, as ``statistics`` does."""
+        return int(value) if value == int(value) else float(value)
+
+    def __array_ufunc__(self, ufunc: Func, method: str, *args: Argument, **kw: Argument) -> Result:
+        """numpy would promote with it as with an int64, and not as with Python's own."""
+        plain = (int(arg) if type(arg) is HostInt else arg for arg in args)
+        return getattr(ufunc, method)(*plain, **kw)
 
     def __reduce__(self) -> tuple[type, tuple[int]]:
         return int, (int(self),)
@@ -40,7 +49,7 @@ class HostInt(int):
 def _host_int(value: int, term: Dim, variables: dict[str, Variable]) -> int:
     if isinstance(term, int) or term.weight > _MOST_WEIGHT:
         return value
-    result = HostInt(value)
+    result = int.__new__(HostInt, value)
     result.term, result.variables = term, {name: variables[name] for name in term.symbols}
     return result
 

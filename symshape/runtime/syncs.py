@@ -8,11 +8,11 @@ from symshape._compat.core import Argument
 from symshape._effects import effect, no_plan
 from symshape.backends import traits
 from symshape.errors import SyncError
-from symshape.runtime.checks import Pending, read_checks
 from symshape.runtime.context import before_read, current_site, give_up, here, local, refusal
 from symshape.runtime.log import remedies
 from symshape.runtime.log.records import RecompileRecord, SyncRecord
 from symshape.runtime.log.source import called_for_bookkeeping
+from symshape.runtime.pending import Pending, read_checks
 from symshape.runtime.sizes import Scalar, fetch, is_free_to_read, is_on_host
 from symshape.symbolic.terms import Condition, Term
 

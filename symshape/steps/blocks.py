@@ -28,7 +28,8 @@ def step_block(
     """Its steps are compared if it is ``auto``, or if that is asked for with ``watch``."""
     with block(options) as trace, contextlib.ExitStack() as stack:
         context = here()
-        is_outermost = context.engine is None
+        if is_outermost := context.engine is None:
+            context.opener = _line_of(_opening_frame())
         mode = StepMode(context, tape, site or current_site()) if is_outermost else context.engine
         assert isinstance(mode, StepMode)
         if mode.watcher is None and (options.auto or watch):
@@ -51,6 +52,10 @@ def _watched(mode: StepMode, site: Site) -> Iterator[None]:
         mode.show_watcher()
         mode.watcher = None
         watcher.close()
+
+
+def _line_of(frame: FrameType | None) -> tuple[int, int]:
+    return id(frame), frame.f_lineno if frame else 0
 
 
 def _opening_frame() -> FrameType | None:

@@ -12,7 +12,7 @@ import functools
 import itertools
 import queue
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -160,12 +160,24 @@ def _standing_in(leaf_hooks: LeafHooks) -> Iterator[None]:
             table.update(kept | added)
 
 
+def _replying(chain: Iterable[Func]) -> Callback:
+    """It always gives a gradient, since a replay may swap out the object that autograd passed."""
+
+    def call(grad: Tensor | None) -> Tensor | None:
+        for hook in list(chain):
+            grad = grad if (new := hook(grad)) is None else new
+        return grad
+
+    return Callback(call)
+
+
 def _leaf_hooks(leaves: list[Tensor]) -> LeafHooks:
     found: LeafHooks = []
     for leaf, after in itertools.product(leaves, (False, True)):
         if table := autograd.hooks_of(leaf, after):
-            found.append((leaf, after, list(map(Callback, table.values()))))
-            for key, callback in zip(table, found[-1][2]):
+            made = [Callback(hook) if after else _replying([hook]) for hook in table.values()]
+            found.append((leaf, after, made))
+            for key, callback in zip(table, made):
                 callback.key = key  # type: ignore[attr-defined]
     return found
 
@@ -220,7 +232,7 @@ def register_hook(engine: Engine, tensor: Tensor, hook: Func) -> RemovableHandle
     table: collections.OrderedDict[int, Func] = collections.OrderedDict()
     handle = RemovableHandle(table)
     table[handle.id] = hook
-    callback = Callback(lambda grad: next((found(grad) for found in table.values()), None))
+    callback = _replying(table.values())
     engine.call(_register, (tensor, callback), {})
     return handle
 

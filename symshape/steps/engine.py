@@ -13,8 +13,8 @@ from torch.overrides import TorchFunctionMode
 from symshape._compat import core
 from symshape._compat.core import Args, Func, Kwargs, Result
 from symshape._compat.trees import tensors_in
-from symshape.runtime.checks import Pending
 from symshape.runtime.log.records import NEW
+from symshape.runtime.pending import Pending
 from symshape.runtime.syncs import note_accelerator
 from symshape.steps import devices, following, history, keys, replaying, templates
 from symshape.steps.auto.watcher import Look

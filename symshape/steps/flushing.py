@@ -15,8 +15,8 @@ from symshape._compat.trees import leaves
 from symshape.backends import primitives
 from symshape.dispatch import mirrors
 from symshape.dispatch.writes.rollback import OldGradient
-from symshape.runtime.checks import Pending
 from symshape.runtime.context import Context
+from symshape.runtime.pending import Pending
 from symshape.steps import following, history
 from symshape.steps.auto import promotion
 from symshape.steps.calls import Number, tracking

@@ -14,11 +14,11 @@ from symshape.backends import primitives
 from symshape.backends.xla import seeds
 from symshape.dispatch import mirrors
 from symshape.dispatch.mirrors import Mirror
-from symshape.runtime.checks import Pending
 from symshape.runtime.context import Context, current_site
 from symshape.runtime.journal import Declared
 from symshape.runtime.numbers.extremes import Extreme
 from symshape.runtime.numbers.symint import to_symint
+from symshape.runtime.pending import Pending
 from symshape.runtime.symbols import declare
 from symshape.steps.calls import Slot, Symbolic
 from symshape.steps.ops import Ref

@@ -18,8 +18,8 @@ from symshape._compat.trees import tensors_in
 from symshape.backends.traits import backend_of
 from symshape.dispatch import mirrors, spellings
 from symshape.dispatch.block import opened
-from symshape.runtime.checks import Pending, read_checks
 from symshape.runtime.context import Context
+from symshape.runtime.pending import Pending, read_checks
 from symshape.steps import callbacks, flushing
 from symshape.steps.auto import promotion
 from symshape.steps.auto.watcher import named_devices

@@ -13,7 +13,7 @@ from symshape._compat.trees import leaves
 from symshape.dispatch import mirrors
 from symshape.dispatch.writes.rollback import OldGradient
 from symshape.layouts.layout import Layout
-from symshape.runtime.checks import Pending
+from symshape.runtime.pending import Pending
 from symshape.steps import history
 from symshape.steps.calls import Opaque, Unfollowable
 from symshape.steps.graphs import Graph, views_behind

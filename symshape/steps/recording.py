@@ -20,10 +20,10 @@ from symshape.backends.xla import bindings as xla
 from symshape.backends.xla import seeds
 from symshape.dispatch.mirrors import Mirror
 from symshape.dispatch.overloads import info_of
-from symshape.runtime.checks import Pending
 from symshape.runtime.context import Context, current_site
 from symshape.runtime.journal import Assigned, Declared
 from symshape.runtime.numbers.symint import is_ours
+from symshape.runtime.pending import Pending
 from symshape.runtime.sizes import to_term
 from symshape.steps.calls import Call, Number, Opaque, Slot, State, Symbolic, tracking
 from symshape.steps.following import mirror_ref

@@ -15,10 +15,10 @@ from symshape._compat.trees import leaves
 from symshape.backends import primitives
 from symshape.backends.xla import seeds
 from symshape.dispatch import mirrors
-from symshape.runtime.checks import Pending
 from symshape.runtime.context import Context
 from symshape.runtime.journal import Change, Declared
 from symshape.runtime.log.trace import Recorder as Reporter
+from symshape.runtime.pending import Pending
 from symshape.steps.calls import Opaque, Slot
 from symshape.steps.memory import cloned
 from symshape.steps.recording import Recorder

@@ -100,6 +100,7 @@ class Stretch:
             memory.backup = memory.original = None
         for table in (self.inputs, self.slots, self.memories, self.grads, self.values):
             table.clear()
+        self.results.clear()
         self.handles.clear()
         self.shapes.clear()
 

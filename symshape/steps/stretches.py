@@ -12,9 +12,9 @@ from torch import Tensor
 from symshape._compat import core
 from symshape.dispatch.reentry import new_scope
 from symshape.errors import SymShapeError
-from symshape.runtime.checks import Pending, read_checks
 from symshape.runtime.context import Context, active, current_site, local
 from symshape.runtime.log.source import Site, user_site
+from symshape.runtime.pending import Pending, read_checks
 from symshape.steps import flushing, keys, replaying
 from symshape.steps.auto.compiles import program_at
 from symshape.steps.auto.watcher import Watcher

@@ -11,9 +11,9 @@ from typing import Any, NamedTuple
 from symshape._compat.core import Result
 from symshape.dispatch import registry
 from symshape.layouts.layout import Layout
-from symshape.runtime.checks import Failure
 from symshape.runtime.journal import Change
 from symshape.runtime.log.records import Event, RecompileRecord
+from symshape.runtime.pending import Failure
 from symshape.steps.auto.promotion import Binding
 from symshape.steps.auto.watcher import Seen
 from symshape.steps.calls import Call, Slot

@@ -7,14 +7,18 @@ from torch import Tensor
 from symshape._compat import autograd, core
 from symshape._compat.core import Argument, Func, Result
 from symshape._compat.hooks import hook
-from symshape._compat.trees import tensors_in
+from symshape._compat.transforms import pristine
+from symshape._compat.trees import map_values, tensors_in
 from symshape.backends.xla import bindings as xla
 from symshape.ops._kit.inputs import note_loaded
-from symshape.runtime.checks import Pending
+from symshape.ops._kit.true_size import plain_copy
 from symshape.runtime.context import local
+from symshape.runtime.pending import Pending
 from symshape.steps import functions, mode
+from symshape.steps.auto import promotion
 from symshape.steps.mode import StepMode
 from symshape.tensors.placeholder import realize
+from symshape.tensors.tensor import Tracked
 
 
 def _engine() -> StepMode | None:
@@ -31,6 +35,8 @@ def _settle(tensors: list[Tensor]) -> None:
 
 
 @hook(xla.BINDINGS, xla.takes_tensors, on_any_thread=True)
+@hook("torch", "to_dlpack")
+@hook("torch.utils.dlpack", "to_dlpack")
 @hook("torch._C", "ScriptFunction.__call__", on_any_thread=True)
 @hook("torch._functorch.vmap", "_add_batch_dim", on_any_thread=True)
 @hook(
@@ -47,10 +53,12 @@ def _on_real_tensors(original: Func, *args: Argument, **kwargs: Argument) -> Res
 @hook("torch.autograd", "_engine_run_backward", on_any_thread=True)
 @hook("torch._C", "ScriptMethod.__call__", on_any_thread=True)
 @hook(xla.BINDINGS, "_xla_sync_live_tensors", "_set_use_eager_mode", "_xla_set_default_device")
+@hook("torch._C", "_set_default_dtype", "_set_default_tensor_type", "_set_deterministic_algorithms")
+@hook(xla.BINDINGS, "_xla_set_mat_mul_precision")
 @hook("threading", "Thread.start", "Condition.notify")
 @hook("concurrent.futures.thread", "ThreadPoolExecutor.submit")
 def _on_any_tensor(original: Func, *args: Argument, **kwargs: Argument) -> Result:
-    """What runs next may use any tensor, as another thread does once it has been told to go on."""
+    """What runs next may use any tensor, as another thread does, or changes what ops give."""
     if engine := _engine():
         engine.settle()
     realize(tensors_in((args, kwargs)))
@@ -63,6 +71,32 @@ def _showing_the_graph(original: Func, *args: Argument) -> Result:
     if (engine := _engine()) and engine.stretch:
         engine.make_real("the program looks at the graph")
     return original(*args)
+
+
+@hook("torch.jit", "trace", "trace_module")
+def _trace(original: Func, *args: Argument, **kwargs: Argument) -> Result:
+    """TorchScript's tracer has to see the program's own ops, and not what rules make of them."""
+    if (engine := _engine()) is None:
+        return original(*args, **kwargs)
+    engine.settle()
+    given = map_values(lambda x: plain_copy(x, "tracing") if type(x) is Tracked else x, args)
+    outer, local.context = local.context, None
+    try:
+        with pristine():
+            return original(*given, **kwargs)
+    finally:
+        local.context = outer
+
+
+@hook("torch.utils", "swap_tensors")
+def _swap(original: Func, *args: Tensor) -> None:
+    """torch refuses a tensor to which there are weak references."""
+    if engine := _engine():
+        engine.settle()
+    realize(args)
+    for tensor in args:
+        promotion.made.pop(tensor, None)
+    original(*args)
 
 
 @hook("torch.autograd", "backward")

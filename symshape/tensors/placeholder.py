@@ -18,7 +18,7 @@ from symshape.runtime.context import using
 from symshape.runtime.log.source import user_site
 from symshape.runtime.scope import Scope
 from symshape.runtime.syncs import read
-from symshape.tensors.tensor import Shaped, layout_of
+from symshape.tensors.tensor import Shaped, attributes_of, layout_of
 
 
 class Meta(NamedTuple):
@@ -88,6 +88,11 @@ class Placeholder(Shaped):
     def is_inference(self) -> bool:
         return self._meta.is_inference
 
+    def as_subclass(self, cls: type) -> Result:
+        """torch's own passes no mode."""
+        self._stretch.realize()
+        return self.as_subclass(cls)
+
     def __len__(self) -> int:
         if not (sizes := self._meta.layout.sizes):
             raise TypeError("len() of a 0-d tensor")
@@ -96,21 +101,18 @@ class Placeholder(Shaped):
 
 
 _make, _STRIDED = core.make_blank, torch.strided
-_FIELDS = "_stretch", "_slot", "_meta"
 
 
 def blank(stretch: Deferred, slot: int, meta: Meta) -> Placeholder:
     tensor = _make(Placeholder, meta.shape, None, None, None, meta.dtype, _STRIDED, meta.device)
+    core.refuse_pointers(tensor)
     tensor._stretch, tensor._slot, tensor._meta = stretch, slot, meta
     return tensor
 
 
-_OURS = {*_FIELDS, "_storage", "_layout", "_scope", "_handles", "_shape", "_strides"}
-
-
 def exchange(tensor: Tensor, other: Tensor) -> None:
     """Make the object ``tensor`` be what ``other`` was. It keeps the program's own attributes."""
-    kept = {name: value for name, value in vars(tensor).items() if name not in _OURS}
+    kept = attributes_of(tensor)
     tensor.__class__, other.__class__ = other.__class__, tensor.__class__
     tensor.__dict__, other.__dict__ = other.__dict__ | kept, tensor.__dict__
     core.swap_tensor_impl(tensor, other)

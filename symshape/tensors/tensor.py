@@ -101,13 +101,13 @@ class Shaped(Reentrant):
             entries = tuple(as_host_int(entry, scope) for entry in entries)
         return [to_symint(entry, scope) for entry in entries]
 
-    def size(self, dim: int | None = None) -> Result:
-        if dim is None:
+    def size(self, dim: int | None = None, *, axis: int | None = None) -> Result:
+        if (dim := axis if dim is None else dim) is None:
             return torch.Size(self._shown(self._layout.sizes))
         return self._shown((self._layout.sizes[self._axis(dim)],))[0]
 
-    def stride(self, dim: int | None = None) -> Result:
-        strides = tuple(self._shown(self._layout.strides))
+    def stride(self, dim: int | None = None, *, axis: int | None = None) -> Result:
+        strides, dim = tuple(self._shown(self._layout.strides)), axis if dim is None else dim
         return strides if dim is None else strides[self._axis(dim)]
 
     def _axis(self, dim: int) -> int:
@@ -162,6 +162,7 @@ def wrap(storage: Storage, layout: Layout, dtype: torch.dtype) -> Tracked:
     tensor = core.make_wrapper(
         Tracked, (1,) * len(layout.sizes), dtype=dtype, device=storage.device
     )
+    core.refuse_pointers(tensor)
     bind(tensor, storage, layout)
     return tensor
 
@@ -189,6 +190,15 @@ def become(tensor: Tensor, other: Tensor) -> None:
     tensor.__class__, other.__class__ = other.__class__, tensor.__class__
     tensor.__dict__, other.__dict__ = tensor.__dict__ | other.__dict__, tensor.__dict__
     core.swap_tensor_impl(tensor, other)
+
+
+_FIELDS = {"_storage", "_layout", "_scope", "_handles", "_shape", "_strides"}
+_FIELDS |= {"_stretch", "_slot", "_meta"}  # of a placeholder
+
+
+def attributes_of(tensor: Tensor) -> dict[str, object]:
+    """Those that the program has set. torch keeps sizes for C++ in capsules."""
+    return {k: v for k, v in vars(tensor).items() if k not in _FIELDS and "_capsule" not in k}
 
 
 def scope_of(tensor: object) -> Scope | None:

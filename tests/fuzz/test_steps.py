@@ -45,6 +45,7 @@ _FORWARDS = [
     "h = w * gain",
     "h = Scaled.apply(w, state)",
     "h = w.tanh(); h.register_hook(lambda grad: log.append(grad + 0) or grad * gain)",
+    "h = w.sin(); h.register_hook(lambda grad: log.append(-grad if turns else grad + 0))",
     "h = checkpoint(torch.sin, w * 2, use_reentrant=False)",
     "h = checkpoint(torch.sin, w * 2, use_reentrant=True)",
     "h = w + 1; h[1:].mul_(gain)",

@@ -218,6 +218,28 @@ def test_a_view_whose_history_torch_refuses_does_no_harm_while_it_is_unused(devi
         assert w.grad.tolist() == [2 * at + 2] * 4 and first.detach().tolist() == [3, 3]
 
 
+def test_calls_keep_the_default_dtype_of_their_line(device):
+    for _ in range(3):
+        counts = torch.arange(3).to(device)
+        with symshape.track(padding="bound"):
+            torch.set_default_dtype(torch.float64)
+            try:
+                thirds = counts / 3
+            finally:
+                torch.set_default_dtype(torch.float32)
+        assert thirds.tolist() == [0, 1 / 3, 2 / 3]
+
+
+def test_a_result_can_become_a_subclass(device):
+    class Image(torch.Tensor):
+        pass
+
+    for at in range(3):
+        with symshape.track(padding="bound"):
+            image = (_batch(at, device) * 2).as_subclass(Image)
+        assert type(image) is Image and image.tolist() == (_batch(at, "cpu") * 2).tolist()
+
+
 def test_another_thread_gets_real_tensors(device):
     with concurrent.futures.ThreadPoolExecutor(1) as pool:
         for at in range(4):

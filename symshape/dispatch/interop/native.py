@@ -13,8 +13,8 @@ from symshape._compat.trees import map_values, tensors_in
 from symshape.backends import primitives
 from symshape.backends.xla import bindings as xla
 from symshape.layouts.layout import dense
-from symshape.runtime.checks import read_checks
 from symshape.runtime.context import here, refusal, untracked
+from symshape.runtime.pending import read_checks
 from symshape.runtime.symbols import new_symbol
 from symshape.runtime.syncs import sync
 from symshape.symbolic.terms import Term

@@ -1,8 +1,6 @@
-"""Ops on sparse tensors, which have no padding: they run as they are, at the true size."""
+"""Ops on sparse and nested tensors, which have no padding: they run at the true size."""
 
 from __future__ import annotations
-
-import functools
 
 import torch
 
@@ -10,8 +8,8 @@ from symshape._compat.core import Argument, Result
 from symshape._compat.trees import map_values
 from symshape.dispatch import fallback
 from symshape.dispatch.call import Call
+from symshape.dispatch.interop.memory import has_plain_alias, plain_alias
 from symshape.dispatch.meta.results import track_gradients
-from symshape.layouts.layout import mapped
 from symshape.runtime.capacity import capacities_of
 from symshape.runtime.numbers.wrappers import SYMBOLIC
 from symshape.runtime.sizes import to_term
@@ -29,7 +27,9 @@ def run(call: Call) -> Result:
             read(size, cause)
     is_assembly = "tensor" in cause and all(t.layout is torch.strided for t in call.tensors)
     copies = {
-        key: _alias(tensor, cause) if is_assembly else fallback.true_size(tensor, to_host=False)
+        key: plain_alias(tensor, cause)
+        if is_assembly and has_plain_alias(tensor)
+        else fallback.true_size(tensor, to_host=False)
         for key, tensor in originals.items()
     }
 
@@ -48,19 +48,3 @@ def run(call: Call) -> Result:
     track_gradients(call, result)
     given = {id(copies[key]): tensor for key, tensor in originals.items()}
     return map_values(lambda value: given.get(id(value), value), result)
-
-
-def _alias(tensor: Tracked, cause: str) -> torch.Tensor:
-    """A sparse tensor shares memory with the indices and values that it is made from."""
-    storage, true_value = tensor._storage, functools.partial(read, cause=cause)
-    if (
-        not storage.backend.has_strides
-        or tensor.dtype != storage.buffer.dtype
-        or tensor.is_conj()
-        or tensor.is_neg()
-    ):
-        return fallback.true_size(tensor, to_host=False)
-    memory = storage.as_plain_memory(mapped(storage.current()[0], true_value))
-    layout = mapped(layout_of(tensor), true_value)
-    known.forget(tensor)
-    return memory.as_strided(layout.sizes, layout.strides, layout.offset)

@@ -51,7 +51,8 @@ def signature_of(call: Call, numbers: Maker = lambda number: number) -> Signatur
         if isinstance(value, SYMBOLIC):
             value = to_term(value)
         # With its type, because 1, 1.0 and True are equal as keys.
-        return None if isinstance(value, torch.Generator) else Value(numbers(value), type(value))
+        kind = value.kind if type(value) is Term else type(value)
+        return None if isinstance(value, torch.Generator) else Value(numbers(value), kind)
 
     return freeze(call.args), tuple((name, freeze(value)) for name, value in call.kwargs.items())
 

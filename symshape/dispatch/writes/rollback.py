@@ -19,8 +19,8 @@ from symshape._effects import effect, question
 from symshape.backends.traits import backend_of
 from symshape.dispatch.call import Call
 from symshape.dispatch.overloads import written_by
-from symshape.runtime.checks import Pending, undo_on_failure
 from symshape.runtime.context import here, settle
+from symshape.runtime.pending import Pending, undo_on_failure
 from symshape.tensors import known
 from symshape.tensors.padded.value import fit
 from symshape.tensors.tensor import Tracked, layout_of, store, tracked, unwrap

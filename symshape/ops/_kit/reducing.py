@@ -29,9 +29,10 @@ def reduced_sizes(x: Padded, dims: list[int], keepdim: bool) -> Sizes:
     return tuple([1 if d in dims else n for d, n in enumerate(x.sizes) if keepdim or d not in dims])
 
 
-def require_entries(x: Padded, dims: list[int], name: str) -> None:
+def require_entries(x: Padded, dims: list[int], name: str, error: type[Exception]) -> None:
     for dim in dims:
-        require(x.sizes[dim] > 0, f"{name}(): expected reduction dim {dim} to have non-zero size")
+        message = f"{name}(): expected reduction dim {dim} to have non-zero size"
+        require(x.sizes[dim] > 0, message, error)
 
 
 def true_mean(x: Padded, dims: list[int], keepdim: bool) -> Tensor:

@@ -10,8 +10,8 @@ from symshape._compat.trees import tensors_in
 from symshape.backends.traits import backend_of
 from symshape.dispatch.registry import intercept
 from symshape.ops._kit.foreign import call_on_plain, require_static
-from symshape.runtime.checks import read_checks
 from symshape.runtime.context import here, refusal
+from symshape.runtime.pending import read_checks
 from symshape.tensors import known
 from symshape.tensors.tensor import Tracked
 

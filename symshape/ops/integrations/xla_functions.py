@@ -18,8 +18,8 @@ from symshape.backends.xla import bindings as xla
 from symshape.dispatch.registry import unseen
 from symshape.ops._kit.foreign import call_on_plain, require_static, write_back
 from symshape.ops._kit.true_size import plain_copy
-from symshape.runtime.checks import read_checks
 from symshape.runtime.context import is_tracking, untracked
+from symshape.runtime.pending import read_checks
 from symshape.runtime.syncs import sync
 from symshape.tensors.tensor import Reentrant, Tracked, is_forgotten_view, layout_of, unwrap
 

@@ -12,6 +12,7 @@ _ASSUME = "If the answer is always the same, state it with symshape.assume(...).
 _SELECT = "A Python branch needs the answer. Select with torch.where instead."
 _BOUND = "Bound it with symshape.assume(n <= limit), or clamp the tensor that it comes from."
 
+CAUGHT = "a check whose error the program catches"
 _ASKERS = r"(?<![\w.])(min|max)\(|is_contiguous\("
 
 _REMEDIES = {
@@ -42,6 +43,7 @@ _REMEDIES = {
     "expand": "Its gradient depends on whether a size is 1. Let the next op broadcast instead.",
     "a list of tensors": "Write torch.stack, which keeps them on the device.",
     "padding a tensor that is on the device": "Move it inside the block, where it is padded first.",
+    CAUGHT: "Select with torch.where, or let the error leave the block.",
     "out=": "Leave out= out, and use the op's result.",
 }
 WHILE_CAPTURING = (

@@ -13,10 +13,11 @@ import sympy
 from symshape._compat import core
 from symshape._compat.core import Argument, Func, Result
 from symshape.layouts.layout import assuming_sizes
-from symshape.runtime.checks import read_checks, require
+from symshape.runtime.checks import require
 from symshape.runtime.context import active, here, using
 from symshape.runtime.numbers import extremes
 from symshape.runtime.numbers.wrappers import SYMBOLIC, WRAPPERS
+from symshape.runtime.pending import read_checks
 from symshape.runtime.scope import Scope
 from symshape.runtime.sizes import Scalar, ScopedTerm, facts, holds, was_read
 from symshape.runtime.symbols import kept_small

@@ -198,7 +198,7 @@ class Promotion:
                 return value
             items = list(map(self._argument, value))
             is_same = all(map(operator.is_, items, value))
-            return value if is_same else items if kind is list else tuple(items)
+            return value if is_same else kind(items)
         position = next(self.positions)
         if self.is_for_arrivals:
             return self._tensor(position, value) if kind is Tensor else value

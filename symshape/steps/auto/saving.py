@@ -7,7 +7,6 @@ import types
 
 from symshape._compat.core import Argument, Func
 from symshape._compat.hooks import hook
-from symshape.runtime.context import active
 from symshape.runtime.host_ints import HostInt
 
 
@@ -18,9 +17,8 @@ class _Pickler(pickle._Pickler):
         super().save(int(value) if type(value) is HostInt else value, save_persistent_id)  # type: ignore[misc]
 
 
-@hook("torch.serialization", "_save")
+@hook("torch.serialization", "_save", on_any_thread=True)
 def _save(original: Func, value: object, file: object, module: object, *args: Argument) -> None:
-    context = active()
-    if module is pickle and context and context.options.auto:
+    if module is pickle:
         module = types.SimpleNamespace(Pickler=_Pickler)
     original(value, file, module, *args)
