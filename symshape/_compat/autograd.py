@@ -14,7 +14,9 @@ from symshape._compat import core
 from symshape._compat.core import Func
 from symshape._compat.names import private
 
-APPLY = "torch.autograd.function", "_SingleLevelFunction.apply"  # which every function's reaches
+# The last stop in Python of every custom function's call. Newer torch has none above `Function`.
+_is_in_python = isinstance(vars(torch.autograd.Function)["apply"], classmethod)
+APPLY = "torch.autograd.function", f"{'_SingleLevel' * _is_in_python}Function.apply"
 
 _push_saved_hooks = private("torch._C", "_autograd._push_saved_tensors_default_hooks")
 _pop_saved_hooks = private("torch._C", "_autograd._pop_saved_tensors_default_hooks")

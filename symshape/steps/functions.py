@@ -7,6 +7,7 @@ node, whose backward is a callback.
 from __future__ import annotations
 
 import functools
+import inspect
 import types
 from typing import Any
 
@@ -39,8 +40,10 @@ def apply(engine: Engine, cls: Any, args: Args) -> Result:
     ctx = _Context(args)
     with torch.no_grad():
         if autograd.has_setup_context(cls):
+            bound = inspect.signature(cls.forward).bind(*args)
+            bound.apply_defaults()
             returned = cls.forward(*args)
-            cls.setup_context(ctx, args, returned)
+            cls.setup_context(ctx, bound.args, returned)
         else:
             returned = cls.forward(ctx, *args)
     results = returned if isinstance(returned, tuple) else (returned,)
@@ -151,7 +154,17 @@ def keep_inputs(engine: Engine, cls: Any, args: Args) -> Result:
         return types.SimpleNamespace(grad_fn=None)
     ctx = _Context(args)
     cls.setup_context(ctx, args, None)
+    return types.SimpleNamespace(grad_fn=_keeping(engine, ctx, list(ctx.to_save[1:])))
+
+
+def kept(engine: Engine, args: Args) -> _Inputs:
+    ctx = _Context(args)
+    ctx.to_save = args
+    return _keeping(engine, ctx, [x for x in args if isinstance(x, Tensor)])
+
+
+def _keeping(engine: Engine, ctx: _Context, tensors: list[Tensor]) -> _Inputs:
     inputs = _Inputs(engine, ctx)
     with core.without_function_mode(engine):
-        engine.call(_keep, (inputs, list(ctx.to_save[1:])), {})
-    return types.SimpleNamespace(grad_fn=inputs)
+        engine.call(_keep, (inputs, tensors), {})
+    return inputs

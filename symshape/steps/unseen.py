@@ -115,13 +115,27 @@ def _apply(original: Func, *args: Argument, **kwargs: Argument) -> Result:
         realize(tensors)
         return original(*args, **kwargs)
     with core.without_function_mode(engine):
-        is_deferred = not kwargs and engine.defers(tensors)
+        is_usual = not (kwargs or getattr(cls, "boxed_grads_call", False))
+        is_deferred = is_usual and engine.defers(tensors)
     if is_deferred:
         run = functions.keep_inputs if cls is autograd.checkpoint_inputs() else functions.apply
         return run(engine, cls, args)
     engine.settle()
     with engine.aside(tensors):
         return original(*args, **kwargs)
+
+
+@hook("torch.utils.checkpoint", "_CheckpointFrame.save_inputs", on_any_thread=True)
+def _save_inputs(original: Func, frame: Argument, *args: Argument) -> None:
+    """Newer torch keeps a checkpoint's inputs in C++, with no custom function."""
+    if engine := _engine():
+        with core.without_function_mode(engine):
+            is_deferred = engine.defers(tensors_in(args))
+        if is_deferred:
+            inputs = functions.kept(engine, args)
+            frame.get_inputs = lambda: list(inputs.saved_tensors)
+            return
+    _on_real_tensors(original, frame, *args)
 
 
 @hook(xla.BINDINGS, "_xla_step_marker")

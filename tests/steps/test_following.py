@@ -137,6 +137,10 @@ def _counts(device):
 
 
 @pytest.mark.parametrize("name", LOOPS)
+@pytest.mark.parametrize(
+    "device",
+    [pytest.param("cpu", marks=pytest.mark.core), pytest.param("xla", marks=pytest.mark.xla)],
+)
 def test_a_step_is_followed(name, device):
     ours, eagers = _start(device), _start("cpu")
     tolerance = 3e-2 if name == "autocast" else 1e-4
