@@ -140,10 +140,11 @@ def from_functional(tensor: torch.Tensor) -> torch.Tensor:
     return _from_functional(tensor)
 
 
-def replace_functional(tensor: torch.Tensor, value: torch.Tensor) -> None:
-    """What an op that writes ends with. The value may be given the old one's memory."""
+def replace_functional(tensor: torch.Tensor, value: torch.Tensor, inherits: bool = True) -> None:
+    """What an op that writes ends with. A value that ``inherits`` may get the old one's memory."""
     new = from_functional(value)
-    _propagate_xla_data(from_functional(tensor), new)
+    if inherits:
+        _propagate_xla_data(from_functional(tensor), new)
     _replace_functional(tensor, new)
     _commit_functional(tensor)
     _sync_functional(tensor)

@@ -41,7 +41,8 @@ def sync(
     needs = f"the value of {', '.join(sorted(symbols))}" if symbols else "a tensor's data"
     cause, remedy = remedies.advise(cause, site, bool(symbols))
     context.recorder.sync(SyncRecord(site, cause, needs, remedy), on_host)
-    if context.options.strict and not (is_routine and context.options.capture):
+    is_allowed = context.options.capture and (is_routine or called_for_bookkeeping())
+    if context.options.strict and not is_allowed:
         remedy += remedies.WHILE_CAPTURING * bool(context.options.capture)
         told = f"needs {needs} on the host, for {cause}.\n{context.scope.describe(symbols)}"
         raise refusal(f"{told.strip()}\n{remedy}", SyncError)

@@ -8,10 +8,15 @@ import math
 import warnings
 from typing import TypeAlias
 
+import torch
+
 from symshape._compat import compiling
 from symshape._compat.core import Argument, Func, Result
 from symshape._compat.transforms import unobserved
+from symshape.backends.xla import bindings as xla
+from symshape.backends.xla import launching
 from symshape.runtime.capacity import bucket
+from symshape.runtime.context import active, here
 from symshape.runtime.log.records import Variable
 from symshape.runtime.log.source import Site, user_site
 from symshape.runtime.options import Options
@@ -136,7 +141,11 @@ class Captured:
     def __call__(self, *args: Argument, **kwargs: Argument) -> Result:
         try:
             with promotion.restoring_arguments(), self._block():
-                return self._function(*args, **kwargs)
+                context = here()
+                result = self._function(*args, **kwargs)
+            if context.has_accelerator and not active() and xla.is_in_use():
+                launching.launch_pending(torch.device(xla.default_device()))
+            return result
         finally:
             self.capture.count_call()
             if self.capture.refine():

@@ -78,8 +78,10 @@ class Memory:
         if inner is not None:
             with core.no_autograd(), core.excluding_functionalize(True):
                 inner.copy_(core.from_functional(value))
-            value = core.to_functional(inner)
-        self.put(value)
+            with core.no_autograd():
+                core.replace_functional(self.plain, core.to_functional(inner), inherits=False)
+        else:
+            self.put(value)
         self.forget_backup()
 
     def put(self, value: Tensor) -> None:

@@ -86,12 +86,23 @@ class StepMode(Engine):
             stretch.has_update = True
             self.show_watcher()
         else:
-            self.end_step()
-            with self.working():
-                read_checks()
-            self.renew_scope()
+            self._start_afresh()
         if self.watcher:
             self.watcher.visits.counts.clear()
+
+    def after_backward(self) -> None:
+        """Nothing else might end an eager device's stretch, in a loop with no optimizer."""
+        stretch = self.stretch
+        if stretch and not (stretch.is_lazy or self.inside or self.held or stretch.capture):
+            stretch.backwards += 1
+            if stretch.backwards > 1:
+                self._start_afresh()
+
+    def _start_afresh(self) -> None:
+        self.end_step()
+        with self.working():
+            read_checks()
+        self.renew_scope()
 
     def after_update(self) -> None:
         self.is_updating = False
@@ -254,7 +265,10 @@ def backward(mode: StepMode, func: Func, args: Args, kwargs: Kwargs, frame: Argu
         is_deferred = mode.is_deferring and roots and all(map(mode.involves, roots))
     try:
         if is_deferred and len(args) <= 2:
-            return callbacks.backward(mode, func, args, kwargs)
+            result = callbacks.backward(mode, func, args, kwargs)
+            if func is not torch.autograd.grad:
+                mode.after_backward()
+            return result
         mode.settle()
         mode.settle(tensors)
         return mode.run(func, args, kwargs)

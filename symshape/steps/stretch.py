@@ -82,6 +82,7 @@ class Stretch:
         self.handles: list[Handle] = []
         self.witnesses: dict[int, Hashable] | None = None  # of memories, while it is suspended
         self._has_links = may_alias.has_links()
+        self.backwards = 0
         self.has_update = False  # an optimizer's step is among its calls
         self.verified: set[str] = set()  # symbols that were within their guessed capacities
         self.capture = here().options.capture

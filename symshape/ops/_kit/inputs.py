@@ -11,7 +11,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from symshape._compat import core
 from symshape._compat.core import Ctx, Result
-from symshape._compat.transforms import in_func_transform, is_differentiated
+from symshape._compat.transforms import in_func_transform, is_differentiated, unobserved
 from symshape.backends import primitives
 from symshape.backends.traits import backend_of
 from symshape.backends.xla import bindings as xla
@@ -101,7 +101,10 @@ def _source(tensor: Tensor) -> Tensor:
     # Work that is still pending has been traced at the true size, and compiles whatever is done.
     is_ready = backend_of(data.device).compiles_per_shape and not xla.is_pending(data)
     options = here().options
-    if is_ready and not is_dynamic(tensor) and (options.capture or not options.strict):
-        sync("padding a tensor that is on the device", is_routine=True)
+    if is_ready and not is_dynamic(tensor) and options.capture:
+        with unobserved():  # it waits for no work, so the step stays one execution
+            return data.cpu()
+    if is_ready and not is_dynamic(tensor) and not options.strict:
+        sync("padding a tensor that is on the device")
         return primitives.download(data)
     return data

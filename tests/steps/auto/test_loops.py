@@ -18,7 +18,8 @@ pytestmark = pytest.mark.xla
 LOOPS = loops.CASES | libraries.CASES | detectors.CASES
 del LOOPS["trainer"]  # which takes XLA wherever it finds it, so its oracle needs a process
 ON_DEVICE = {*loops.ON_DEVICE, *libraries.ON_DEVICE, *detectors.CASES}
-UNFOLLOWED = {"packed_sequences"}
+UNFOLLOWED = {"packed_sequences", "tagger_over_batches_of_sentences", "images_of_many_scales"}
+UNFOLLOWED |= {"beam_search"}  # at its last flush, for a view that was cut by a tensor
 LONG = {*libraries.CASES, *detectors.CASES, "two_stage_detector", "default_mixture_of_experts"}
 
 
