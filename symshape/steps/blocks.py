@@ -42,7 +42,9 @@ def step_block(
 @contextlib.contextmanager
 def _watched(mode: StepMode, site: Site) -> Iterator[None]:
     opener = _opening_frame()
-    mode.watcher = watcher = Watcher(mode.context, site, opener and opener.f_back)
+    if opener and not mode.context.options.capture:  # whose calls are alike from any line
+        opener = opener.f_back
+    mode.watcher = watcher = Watcher(mode.context, site, opener)
     del opener  # which would keep its tensors alive
     try:
         yield
