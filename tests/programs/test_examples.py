@@ -27,15 +27,16 @@ def output_of(script, folder, *command):
 def test_the_demos_unmodified_script_stops_compiling_under_auto(tmp_path):
     script = ROOT / "examples/train.py"
     assert "symshape" not in script.read_text()
-    stock, auto = (
+    stock, padded, auto = (
         re.search(r"(\d+) compiles in (\d+) steps.* final loss ([\d.]+)", output).groups()
         for output in (
             output_of(script, tmp_path),
+            output_of("--pad", tmp_path, script),
             output_of(script, tmp_path, "-m", "symshape", "run", "--auto"),
         )
     )
     assert (stock[:2], auto[:2]) == (("10", "10"), ("2", "10"))  # as the README says
-    assert float(auto[2]) == pytest.approx(float(stock[2]), abs=1e-3)
+    assert [float(auto[2]), float(padded[2])] == pytest.approx([float(stock[2])] * 2, abs=1e-3)
 
 
 @pytest.mark.xla
