@@ -13,20 +13,15 @@ class CheckError(SymShapeError):
     """A condition on a data-dependent size turned out false."""
 
 
-class _IndexCheckError(CheckError, IndexError):
-    pass
-
-
-class _ValueCheckError(CheckError, ValueError):
-    pass
-
-
-class _ZeroDivisionCheckError(CheckError, ZeroDivisionError):
-    pass
+_LIKE: dict[type, type[CheckError]] = {RuntimeError: CheckError}
 
 
 def check_error_like(eager: type[Exception]) -> type[CheckError]:
     """A ``CheckError`` that code which expects eager's error catches too."""
-    return next(
-        (kind for kind in CheckError.__subclasses__() if eager in kind.__bases__), CheckError
-    )
+
+    def as_plain(error: Exception) -> tuple[type, tuple[object, ...]]:
+        return CheckError, error.args
+
+    if eager not in _LIKE:
+        _LIKE[eager] = type("CheckError", (CheckError, eager), {"__reduce__": as_plain})
+    return _LIKE[eager]

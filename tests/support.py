@@ -6,11 +6,7 @@ import sys
 from dataclasses import dataclass
 from unittest import mock
 
-import torch
-
 from symshape import testing
-from symshape.dispatch import modes, plans
-from symshape.dispatch.planner import Planner
 from symshape.runtime.log.source import Site
 from symshape.steps.tape import Patience
 
@@ -58,41 +54,3 @@ def line_above():
 def unfollowed():
     """Each call is made at once, as those of a program that never repeats are."""
     return mock.patch.object(Patience, "allows", lambda patience: False)
-
-
-@contextlib.contextmanager
-def plans_at_once():
-    """Each op makes its plan on first sight, and so follows it on the second."""
-    with mock.patch.object(plans, "TRIES", range(1, 6)):
-        yield
-
-
-@contextlib.contextmanager
-def plans_followed():
-    """As ``plans_at_once``, but an op that can run twice gives its new plan's result already."""
-    planning = Planner.run
-
-    def run(planner, dispatch, info, args, kwargs):
-        inputs = list(planner._values)
-        result, plan = planning(planner, dispatch, info, args, kwargs)
-        is_random = torch.Tag.nondeterministic_seeded in info.op.tags
-        if plan and not (info.written or info.keeps_statistics or is_random):
-            followed = plan(*inputs)
-            result = result if followed is NotImplemented else followed
-        return result, plan
-
-    with plans_at_once(), mock.patch.object(Planner, "run", run):
-        yield
-
-
-@contextlib.contextmanager
-def unplanned_ops():
-    """The names of the ops that reach their rules meanwhile."""
-    names, dispatch = [], modes.dispatch
-
-    def noting(info, args, kwargs):
-        names.append(info.name.partition("::")[2])
-        return dispatch(info, args, kwargs)
-
-    with mock.patch.object(modes, "dispatch", noting):
-        yield names

@@ -242,11 +242,6 @@ def overload_behind(op: object) -> object:
     return getattr(op, "_opoverload", op) if isinstance(op, torch.library.CustomOpDef) else op
 
 
-def without_python(func: Func) -> Func:
-    """What an overload's ``__call__`` passes its arguments on to, or any other function itself."""
-    return func._op if type(func) is OpOverload else func
-
-
 def is_dispatched(op: OpOverload) -> bool:
     """False for the overloads that exist for TorchScript alone."""
     return private("torch._C", "_dispatch_has_kernel")(op.name())

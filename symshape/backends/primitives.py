@@ -9,7 +9,6 @@ from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
 from symshape._compat.transforms import unobserved
-from symshape._effects import effect
 from symshape.backends.traits import CPU, backend_of, lacks
 from symshape.backends.xla import bindings as xla
 from symshape.backends.xla import computations, launching
@@ -50,7 +49,6 @@ def _uploaded_indices(length: int, device: torch.device) -> Tensor:
         return constant(torch.arange(length, device=CPU).to(device))
 
 
-@effect
 def indices(length: int, device: torch.device) -> Tensor:
     """``arange(length)``, not to be written to or handed out.
 

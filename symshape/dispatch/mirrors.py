@@ -14,7 +14,6 @@ from torch import Tensor
 from symshape._compat.core import Args, Argument, Kwargs, OpOverload, Result
 from symshape._compat.transforms import unobserved
 from symshape._compat.trees import leaves, map_values, tensors_in
-from symshape._effects import effect
 from symshape.backends import traits
 from symshape.dispatch.call import Call
 from symshape.runtime.context import here, local
@@ -73,13 +72,6 @@ def follow(call: Call, result: Result) -> None:
     ):
         return
     args, kwargs = call.mapped(to_term)
-    _repeat_on_host(info.op, results, *args, **kwargs)
-
-
-@effect
-def _repeat_on_host(
-    op: OpOverload, results: list[Tensor], /, *args: Argument, **kwargs: Argument
-) -> None:
     mirrors = [known.recall(tensor, Mirror) for tensor in tensors_in((args, kwargs))]
     variables = map(here().scope.variables.get, terms.symbols_of(leaves((args, kwargs), Term)))
     if None in mirrors or not all(variable and variable.from_host for variable in variables):
@@ -88,11 +80,11 @@ def _repeat_on_host(
     args, kwargs = map_values(
         lambda v: next(supply) if isinstance(v, Tensor) else v, (args, kwargs)
     )
-    copies = run(op, args, kwargs)
+    copies = run(info.op, args, kwargs)
     for tensor, mirror in zip(results, copies):
         known.remember(tensor, Mirror, mirror)
     if recording := local.recording:
-        recording.mirrored(op, args, kwargs, copies)
+        recording.mirrored(info.op, args, kwargs, copies)
 
 
 def run(op: OpOverload, args: Args, kwargs: Kwargs) -> list[Mirror]:

@@ -15,7 +15,7 @@ from symshape._compat.names import Unavailable, aten
 from symshape._compat.transforms import is_transformed, is_wrapper, never_compiled
 from symshape._compat.trees import tensors_in
 from symshape.backends.xla import bindings as xla
-from symshape.dispatch import plans, spellings
+from symshape.dispatch import spellings
 from symshape.dispatch.interop import graphs, native, transformed
 from symshape.dispatch.meta.queries import QUERIES, plain_sizes
 from symshape.dispatch.plain_numbers import read_numbers
@@ -73,9 +73,8 @@ class DispatchMode(core.TorchDispatchMode):
         try:
             with core.no_functions(), core.excluding_functionalize(bool(local.recording)):
                 if fx.is_tracing() and not query:
-                    run = functools.partial(plans.run, dispatch, context)
-                    return graphs.record(run, op, args, kwargs or {})
-                return plans.run(dispatch, context, op, args, kwargs or {})
+                    return graphs.record(dispatch, op, args, kwargs or {})
+                return dispatch(op, args, kwargs or {})
         finally:
             local.context = outer
             context.fresh.clear()

@@ -11,7 +11,6 @@ from collections.abc import Callable
 
 from symshape._compat import hooks
 from symshape._compat.core import Result
-from symshape._effects import no_plan
 from symshape.backends.xla import bindings as xla
 from symshape.backends.xla import launching, narrow_longs
 from symshape.dispatch.call import Call
@@ -47,7 +46,6 @@ def _reporting(run: Callable[[Call], Result], call: Call) -> Result:
     scalars = seen.scalars
     result = run(call)
     if (after := xla.host_runs()) != seen.runs:
-        no_plan()
         seen.note(after)
         if _is_ours(call, only_scalars=after - before == seen.scalars - scalars):
             sync(f"{call.info.name}{remedies.ON_THE_HOST}", is_routine=True)

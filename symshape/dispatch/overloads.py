@@ -27,7 +27,6 @@ class OpInfo:
     is_composite: bool
     depends_on_data: bool  # for its output's size, or for a Python value
     is_foreign: bool  # it is another library's, and takes only tensors and plain values
-    may_be_planned: bool  # it is ours, returns no number, and leaves layouts as they are
     functional: OpInfo | None  # its twin that writes to nothing
 
 
@@ -48,8 +47,6 @@ def _inspect(op: OpOverload) -> OpInfo:
     written = tuple((at, arg.name) for at, arg in enumerate(arguments) if arg.is_written)
     tags = set(op.tags)
     twin = _functional_twin(op) if written else None
-    has_outs = any(arg.is_out for arg in arguments)
-    is_own = op.namespace in ("aten", "symshape")
     return OpInfo(
         op,
         core.schema(op).name,
@@ -61,8 +58,6 @@ def _inspect(op: OpOverload) -> OpInfo:
         core.is_composite(op),
         bool(tags & {torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output}),
         op.namespace != "aten" and all(_PLAIN_TYPE.fullmatch(arg.type) for arg in arguments),
-        is_own
-        and not (has_outs or tags & {torch.Tag.inplace_view, torch.Tag.data_dependent_output}),
         info_of(twin) if twin else None,
     )
 

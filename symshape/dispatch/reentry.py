@@ -10,7 +10,6 @@ from torch import Tensor
 from symshape._compat import core
 from symshape._compat.core import Args, Argument, Func, Kwargs, OpOverload, Result, Types
 from symshape._compat.trees import leaves, map_values, tensors_in
-from symshape._effects import effect
 from symshape.backends.traits import backend_of
 from symshape.dispatch.meta.queries import QUERIES
 from symshape.dispatch.modes import DispatchMode, Tracking
@@ -63,7 +62,6 @@ class _Reentry:
 
         return map_values(unwrapped, result) if wrappers else result
 
-    @effect  # which no plan can repeat, as it is given a function
     def call(self, function: Func, /, *args: Argument, **kwargs: Argument) -> Result:
         with core.only_function_modes(), Tracking(here()):
             return function(*args, **kwargs)

@@ -16,7 +16,6 @@ from symshape._compat import core
 from symshape._compat.core import Args, Argument, Func, OpOverload, Result
 from symshape._compat.hooks import hook
 from symshape._compat.names import functions
-from symshape.dispatch import plans
 from symshape.dispatch.call import Call
 from symshape.dispatch.meta.result_sizes import depends_on_data
 from symshape.dispatch.overloads import OpInfo, info_of, overloads
@@ -48,7 +47,7 @@ class _Registry(dict[OpInfo, Registered]):
 
 
 REGISTRY = _Registry()
-ON_CHANGE: list[Callable[[], None]] = [plans.forget]  # of the caches that a new handler outdates
+ON_CHANGE: list[Callable[[], None]] = []  # of the caches that a new handler outdates
 
 # Python-level functions, taken before autograd and before torch asks for plain sizes.
 FUNCTIONS: dict[Func, tuple[Func, ...]] = {}

@@ -9,14 +9,14 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from symshape._compat import core
-from symshape._compat.core import Args, Func, Kwargs, Result
+from symshape._compat.core import Args, Func, Kwargs, OpOverload, Result
 from symshape._compat.names import Unavailable
 from symshape._compat.trees import leaves, tensors_in
 from symshape.dispatch import elementwise, fallback, mirrors, on_host, rules
 from symshape.dispatch.call import Call
 from symshape.dispatch.interop import sparse
 from symshape.dispatch.meta.results import track_gradients
-from symshape.dispatch.overloads import OpInfo
+from symshape.dispatch.overloads import OpInfo, info_of
 from symshape.dispatch.plain_numbers import plain_number
 from symshape.dispatch.registry import REGISTRY, Route, Test, unconditionally
 from symshape.dispatch.writes import mutation, overlap, rollback
@@ -144,8 +144,8 @@ def _take_first_route(call: Call) -> Result:
 _ACCUMULATING = {"aten::detach", "aten::clone", "aten::new_empty_strided"}
 
 
-def dispatch(info: OpInfo, args: Args, kwargs: Kwargs) -> Result:
-    call = Call(info, args, kwargs)
+def dispatch(op: OpOverload, args: Args, kwargs: Kwargs) -> Result:
+    call = Call(info := info_of(op), args, kwargs)
     if call.sparse:
         guards = info.written and rollback.is_needed()
         return rollback.guarded(call, sparse.run) if guards else sparse.run(call)

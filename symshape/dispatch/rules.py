@@ -9,7 +9,6 @@ from torch import Tensor
 from symshape._compat import core
 from symshape._compat.core import Func, Result
 from symshape._compat.trees import leaves, map_values, tensors_in
-from symshape._effects import no_plan
 from symshape.backends.xla import bindings as xla
 from symshape.dispatch import fallback
 from symshape.dispatch.call import Call
@@ -38,7 +37,6 @@ def run(rule: Func, call: Call) -> Result:
 
 def run_users(rule: Func, call: Call) -> Result:
     """A rule of an op that writes gets copies to write to, or returns the new values."""
-    no_plan()
     give_up("it has a rule of the program's, whose Python must run each time")
     targets = call.targets()
     copies = {id(t): x.like(x.data.clone()) for t in targets for x in [unwrap(t)]}

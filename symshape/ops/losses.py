@@ -144,7 +144,7 @@ def gaussian_nll_loss(
     narrow = [holds(size == 1) for size in var.shape]
     if sum(one and not holds(size == 1) for one, size in zip(narrow, input.shape)) > 1:
         return NotImplemented
-    require_all(~(var < 0), "var has negative entry/entries")
+    require_all(~(var < 0), "var has negative entry/entries", ValueError)
     var = broadcast_to(var + (var.clamp(min=eps) - var).detach(), input.shape)
     losses = 0.5 * (var.log() + (input - target) ** 2 / var)
     losses = losses + 0.5 * math.log(2 * math.pi) if full else losses

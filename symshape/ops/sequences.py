@@ -61,7 +61,6 @@ def _host_size(value: int, most: int, where: torch.device, op: str, meaning: str
         size = new_symbol(primitives.upload(value, where), op, meaning, 1 + is_auto, most, value)
     if is_auto and type(size) is Term:
         context.scope.used_by(size)[0].is_auto = context.scope.has_auto = True
-        context.scope.forget_situations()
     return to_symint(size)
 
 

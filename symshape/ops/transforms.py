@@ -133,6 +133,6 @@ def index_select(input: Tensor, dim: int, index: Tensor) -> Tensor:
         return NotImplemented
     if not backend_of(input.device).clamps_indices:
         with no_func_transforms():
-            require_all(innermost(index) >= 0, "index out of range in self")
+            require_all(innermost(index) >= 0, "index out of range in self", IndexError)
     indices = [*[None] * wrap_dim(dim, input.dim()), index.reshape(-1)]
     return aten.index.Tensor(input, indices).contiguous()

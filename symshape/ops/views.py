@@ -13,7 +13,6 @@ from symshape._compat.core import Args, Argument, Ctx, Func, Kwargs, OpOverload,
 from symshape._compat.names import aten
 from symshape._compat.transforms import is_transformed
 from symshape._compat.trees import leaves, map_values
-from symshape._effects import effect, question
 from symshape.backends.traits import backend_of
 from symshape.dispatch.call import Call
 from symshape.dispatch.meta.results import Ordered, allocate, finish, record
@@ -133,7 +132,6 @@ def _alias(name: str, op: OpOverload, x: Tensor, *args: Argument, **kwargs: Argu
     return one(layouts) if type(layouts) is Layout else map_values(one, layouts)
 
 
-@effect
 def _view_of(name: str, x: Tensor, storage: Storage, dtype: torch.dtype, layout: Layout) -> Tracked:
     if torch.is_inference_mode_enabled() and not x.is_inference():
         with torch.inference_mode(False):  # a view shares its base's version counter
@@ -158,7 +156,6 @@ def _view(name: str, op: OpOverload, x: Tensor, *args: Argument, **kwargs: Argum
     return _alias(name, op, x, *args, **kwargs)
 
 
-@question
 def _is_stealing_gradient(x: Tensor) -> bool:
     """``AccumulateGrad`` detaches a gradient to keep it, and a plain leaf's should be plain."""
     leaf = getattr(core.current_autograd_node(), "variable", None)

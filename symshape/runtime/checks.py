@@ -12,10 +12,8 @@ from torch import Tensor
 
 from symshape._compat import core
 from symshape._compat.core import Argument
-from symshape._effects import effect
 from symshape.backends import traits
 from symshape.backends.traits import backend_of
-from symshape.errors import CheckError, check_error_like
 from symshape.runtime.context import current_site, here, settle, untracked
 from symshape.runtime.handlers import would_catch
 from symshape.runtime.log.remedies import CAUGHT
@@ -45,16 +43,12 @@ def require(
         read_checks()  # the proof may rest on one that failed
         raise error(message)
     # A fact about a value that was read would change capacities from step to step.
-    _require_undecided(fact, message, error, not was_read(fact) or _relates_inputs(fact))
-
-
-@effect
-def _require_undecided(fact: Term, message: str, error: type[Exception], learn: bool) -> None:
+    learn = not was_read(fact) or _relates_inputs(fact)
     if not (_is_immediate() or was_read(fact)) and would_catch(error):
         sync(CAUGHT, fact.symbols, is_on_host(fact), is_routine=True)
         peek(fact)
         learn = False
-    _check_fact(fact, message, learn, kind=check_error_like(error))
+    _check_fact(fact, message, learn, error=error)
 
 
 def _relates_inputs(fact: Term) -> bool:
@@ -62,11 +56,12 @@ def _relates_inputs(fact: Term) -> bool:
     return len(fact.symbols) > 1 and here().scope.is_auto(fact.symbols)
 
 
-@effect
-def require_all(passed: Tensor, message: str) -> None:
+def require_all(passed: Tensor, message: str, error: type[Exception] = RuntimeError) -> None:
     """Raise ``CheckError`` unless all of ``passed`` is true, before anything reaches the host."""
     if backend_of(passed.device).has_values:
-        _defer(passed.all(), Failure(current_site(), message))
+        _defer(passed.all(), Failure(current_site(), message, eager=error))
+        if not _is_immediate() and would_catch(error):
+            sync(CAUGHT, on_host=passed.is_cpu, is_routine=True)
 
 
 def _check_fact(
@@ -74,7 +69,7 @@ def _check_fact(
     message: str,
     learn: bool,
     remedy: str = REMEDY,
-    kind: type[CheckError] = CheckError,
+    error: type[Exception] = RuntimeError,
 ) -> None:
     """Check a condition that the prover cannot decide."""
     context, scope = here(), here().scope
@@ -91,16 +86,16 @@ def _check_fact(
             read_checks()
             told = ", ".join(f"{name} = {fetch(name)}" for name in names)
             details = f"It needs {fact}, but {told}.\n{scope.describe(fact.symbols)}"
-            raise Failure(current_site(), message, details, remedy, kind).error()
+            raise Failure(current_site(), message, details, remedy, error).error()
     elif context.engine and context.engine.is_deferring:  # as for `assume`, or in `1 / n`
         with core.without_function_mode(context.engine):
-            return context.engine.call(_check_fact, (fact, message, learn, remedy), {})
+            return context.engine.call(_check_fact, (fact, message, learn, remedy, error), {})
     else:
         with untracked():
             passed = device_value(fact, where)
         details = f"It needs {fact}.\n{scope.describe(fact.symbols)}"
         context.state[Pending].facts[fact] = None
-        _defer(passed, Failure(current_site(), message, details, remedy))
+        _defer(passed, Failure(current_site(), message, details, remedy, error))
     if learn:
         scope.learn(fact)
 

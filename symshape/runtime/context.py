@@ -15,7 +15,6 @@ from torch import Tensor
 from symshape._compat import core, fx
 from symshape._compat.core import Args, Func, Kwargs, OpOverload, Result
 from symshape._compat.transforms import no_func_transforms
-from symshape._effects import no_plan
 from symshape.backends.xla import bindings as xla
 from symshape.backends.xla import narrow_longs
 from symshape.errors import SymShapeError
@@ -136,7 +135,6 @@ class using:
 @contextlib.contextmanager
 def untracked() -> Iterator[None]:
     """Run plain ops beneath tracking, where they are still recorded."""
-    no_plan()
     modes = core.dispatch_modes()
     first = next((at for at, mode in enumerate(modes) if _context_of(mode)), len(modes))
     with (
@@ -180,7 +178,6 @@ def settle() -> None:
 
 
 def current_site() -> Site:
-    no_plan()
     return here().site or user_site(here().backward_site)
 
 

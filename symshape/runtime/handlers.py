@@ -65,7 +65,7 @@ def would_catch(error: type[Exception]) -> bool:
     One for a broad class counts only in the user's own code, and not around a loop, where it is
     there to end the run.
     """
-    names = {kind.__name__ for kind in error.__mro__}
+    names = {kind.__name__.lstrip("_") for kind in error.__mro__}
     narrow = names - {"RuntimeError", "Exception", "BaseException"}
     opener, opened_at = here().opener
     frame: FrameType | None = sys._getframe(1)

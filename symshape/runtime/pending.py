@@ -8,9 +8,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from symshape._effects import effect
 from symshape.backends import primitives
-from symshape.errors import CheckError
+from symshape.errors import CheckError, check_error_like
 from symshape.runtime.context import before_read, here, untracked
 from symshape.runtime.log.source import Site
 from symshape.symbolic import terms
@@ -29,12 +28,12 @@ class Failure(NamedTuple):
     message: str
     details: str = ""
     remedy: str = REMEDY
-    kind: type[CheckError] = CheckError
+    eager: type[Exception] = RuntimeError  # what eager raises
 
     def error(self) -> CheckError:
-        site, message, details, remedy, kind = self
+        site, message, details, remedy, eager = self
         lines = (f"{site}: {message}", site.text and f"    {site.text}", details, remedy)
-        return kind("\n".join(filter(None, lines)))
+        return check_error_like(eager)("\n".join(filter(None, lines)))
 
 
 class Pending:
@@ -75,7 +74,6 @@ def undo_on_failure(undo: Callable[[], None]) -> None:
         read_checks()
 
 
-@effect
 def read_checks() -> None:
     """Raise the first deferred check that failed."""
     context = here()

@@ -15,7 +15,6 @@ from collections.abc import Hashable, Iterable
 from typing import Any, Protocol, TypeVar
 
 from symshape._compat.core import Args, Argument, Func, Kwargs, OpOverload, Result, Types
-from symshape._effects import no_plan
 from symshape.errors import CheckError
 from symshape.layouts.layout import Layout, Sizes, mapped
 from symshape.runtime.journal import Assigned, Change, Declared, Learnt
@@ -29,17 +28,12 @@ from symshape.symbolic.knowledge import Knowledge
 from symshape.symbolic.terms import Condition, Term, memoised, symbol
 
 Renaming = tuple[tuple[str, Term], ...]
-_MOST_SITUATIONS = 4096
 
 T = TypeVar("T")
 
 
 class Extensions(dict[type, Any]):
     """State that other modules keep here, one object of each class, made on first use."""
-
-    def __getitem__(self, kind: type[T]) -> T:
-        no_plan()
-        return dict.__getitem__(self, kind)
 
     def __missing__(self, kind: type[T]) -> T:
         return self.setdefault(kind, kind())
@@ -97,10 +91,7 @@ class Scope(Knowledge):
         self.has_auto = False  # some variable here is one of `auto`'s
         self.failure: CheckError | None = None
         self.capacities: dict[Term, int] = {}
-        self.read_capacities: dict[Term, int] = {}  # those of them that follow a value
         self.shapes: dict[Sizes, tuple[int, ...]] = {}
-        self._situations: dict[tuple[int, int], tuple[Hashable, ...]] = {}
-        self._states: dict[frozenset[str], Hashable] = {}
         self._names: dict[Variable, str] = {}
         self._free: dict[tuple[Site, str, bool], list[int]] = {}
         self._computed: dict[str, dict[Hashable, Any]] = {}
@@ -153,45 +144,13 @@ class Scope(Knowledge):
             self.assign(change.name, change.field, change.new)
 
     def changed(self) -> None:
-        no_plan()
         super().changed()
         self.capacities.clear()
-        self.read_capacities.clear()
         self.shapes.clear()
-        self.forget_situations()
 
     def set_capacity(self, size: Term, capacity: int) -> None:
         """For a size with no bound, which has been read."""
-        self.read_capacities[size] = capacity
         self._note(None, size, capacity)
-        self.forget_situations()
-
-    def forget_situations(self) -> None:
-        self._situations.clear()
-        self._states.clear()
-
-    def situation(self, first: Layout | Term, second: Layout | Term) -> Hashable:
-        """One object for these two with all that is known of their symbols, in any scope."""
-        key = id(first), id(second)  # a layout's own hash runs in Python
-        found = self._situations.get(key)
-        if found is None:
-            token = _token(first, second, self._state_of(first.symbols | second.symbols))
-            if len(self._situations) >= _MOST_SITUATIONS:
-                self.forget_situations()
-            found = self._situations[key] = token, first, second
-        return found[0]
-
-    def _state_of(self, symbols: frozenset[str]) -> Hashable:
-        found = self._states.get(symbols)
-        if found is None:
-            facts = self.near(symbols)
-            names = sorted(symbols.union(*(fact.symbols for fact in facts)))
-            variables = (self.variables[name] for name in names)
-            paddings = tuple((v.capacity, v.exact, v.is_auto) for v in variables)
-            read = self.read_capacities.items()
-            is_usual = self.is_whole(symbols) and not self.failure
-            found = self._states[symbols] = _token(facts, paddings, *read) if is_usual else object()
-        return found
 
     def declare(self, variable: Variable) -> tuple[Term, Handle]:
         """Name ``variable`` here. The name lasts as long as the handle."""
@@ -266,13 +225,10 @@ class Scope(Knowledge):
         return "\n".join(self.variables[name].describe(name) for name in sorted(symbols)[:8])
 
     def used_by(self, value: Term) -> list[Variable]:
-        no_plan()
         return [self.variables[name] for name in value.symbols]
 
     def on_host(self, value: object) -> Any:
         """The value of a term whose variables are all known."""
-        if not self.is_exact(value):
-            no_plan()
         found = self.value_of(value)
         if self.guards is not None and type(value) is Term:
             self.guards[value] = found
@@ -298,7 +254,6 @@ class Scope(Knowledge):
 
         It belongs to the symbol that was named last, so reusing any name starts a new one.
         """
-        no_plan()
         if len(value.symbols) == 1:
             (newest,) = value.symbols
         else:

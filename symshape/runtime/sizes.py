@@ -9,7 +9,6 @@ import torch
 from torch import Tensor
 
 from symshape._compat.core import Argument
-from symshape._effects import effect, no_plan, question
 from symshape.backends import primitives
 from symshape.backends.traits import backend_of
 from symshape.layouts.layout import Sizes
@@ -48,7 +47,6 @@ class Held(NamedTuple):
 
 
 def hold(value: Dim) -> Held:
-    no_plan()
     return Held(value, here().scope.handles(terms.symbols_of([value])))
 
 
@@ -77,7 +75,6 @@ def holds(condition: Condition | torch.SymBool) -> bool:
     return condition if type(condition) is bool else here().scope.holds(to_term(condition))
 
 
-@effect
 def learn(fact: Condition) -> None:
     here().scope.learn(fact)
 
@@ -86,7 +83,6 @@ def bounds_of(value: Scalar | Size) -> Interval:
     return here().scope.bounds(to_term(value))
 
 
-@question
 def was_read(value: Term) -> bool:
     return all(variable.read for variable in here().scope.used_by(value))
 
@@ -99,9 +95,7 @@ def is_on_host(value: Scalar) -> bool:
 
 def is_free_to_read(tensor: Tensor) -> bool:
     """Whether symshape itself may look at the tensor's values, as that costs nothing."""
-    if is_free := tensor.is_cpu and local.recording is None:
-        no_plan()
-    return is_free
+    return tensor.is_cpu and local.recording is None
 
 
 def value_on_host(variable: Variable) -> Any:
@@ -128,7 +122,6 @@ def on_device(value: Scalar, where: torch.device) -> Argument:
     return device_value(value, where)
 
 
-@effect
 def device_value(value: Term, where: torch.device) -> Tensor:
     scope = here().scope
     if local.recording is None and not all(v.from_host for v in scope.used_by(value)):

@@ -5,7 +5,6 @@ from __future__ import annotations
 from torch import Tensor
 
 from symshape._compat.core import Argument
-from symshape._effects import effect, no_plan
 from symshape.backends import traits
 from symshape.errors import SyncError
 from symshape.runtime.context import before_read, current_site, give_up, here, local, refusal
@@ -28,7 +27,6 @@ def sync(
     What is ``on_host`` counts only while the CPU stands in for the device. A captured
     function may make a read that ``is_routine``, as for a branch, even if it is strict.
     """
-    no_plan()
     give_up(f"it reads the device, for {cause}")
     context = here()
     if not context.in_block:
@@ -51,7 +49,6 @@ def sync(
     read_checks()
 
 
-@effect
 def note_accelerator() -> None:
     """An op has run on a device that compiles, so reading the CPU's tensors was no sync."""
     context = here()

@@ -28,12 +28,13 @@ def step_block(
     """Its steps are compared if it is ``auto``, or if that is asked for with ``watch``."""
     with block(options) as trace, contextlib.ExitStack() as stack:
         context = here()
+        site = site or current_site()
         if is_outermost := context.engine is None:
             context.opener = _line_of(_opening_frame())
-        mode = StepMode(context, tape, site or current_site()) if is_outermost else context.engine
+        mode = StepMode(context, tape, site) if is_outermost else context.engine
         assert isinstance(mode, StepMode)
         if mode.watcher is None and (options.auto or watch):
-            stack.enter_context(_watched(mode, site or current_site()))
+            stack.enter_context(_watched(mode, site))
         if is_outermost:
             stack.enter_context(mode.in_charge())
         yield trace

@@ -22,13 +22,13 @@ from symshape.steps.calls import Opaque, Unfollowable
 from symshape.steps.keys import key_of
 from symshape.steps.outcomes import Request
 from symshape.steps.stretch import Stretch
-from symshape.steps.stretches import Stretches
+from symshape.steps.suspensions import Suspensions
 from symshape.steps.tape import Node
 
 MISSED = object()
 
 
-class Engine(Stretches, TorchFunctionMode):
+class Engine(Suspensions, TorchFunctionMode):
     def call(
         self,
         func: Func,
@@ -56,7 +56,7 @@ class Engine(Stretches, TorchFunctionMode):
                 node = following.find(stretch, key, numbers)
             except Unfollowable:
                 pass
-            if node is None or node.cause:
+            if node is None or node.cause or (node.effects and following.is_caught(node.effects)):
                 stretch.forget_since(count)
                 return MISSED
             result = following.take(stretch, context, node, numbers)

@@ -15,6 +15,7 @@ from symshape.backends.xla import seeds
 from symshape.dispatch import mirrors
 from symshape.dispatch.mirrors import Mirror
 from symshape.runtime.context import Context, current_site
+from symshape.runtime.handlers import would_catch
 from symshape.runtime.journal import Declared
 from symshape.runtime.numbers.extremes import Extreme
 from symshape.runtime.numbers.symint import to_symint
@@ -62,6 +63,11 @@ def _matches(stretch: Stretch, node: Node, numbers: list[float]) -> bool:
     return all(evaluate(term, lookup) == numbers[at] for at, term in terms) and all(
         evaluate(term, lookup) == value for term, value in guards.items()
     )
+
+
+def is_caught(effects: Effects) -> bool:
+    """Whether a check that the call put off is now under a handler for its error."""
+    return any(map(would_catch, {failure.eager for failure in effects.failures}))
 
 
 def take(stretch: Stretch, context: Context, node: Node, numbers: list[float]) -> Result:

@@ -95,6 +95,8 @@ def describe(stretch: Stretch, values: Iterable[Argument], key: list, numbers: l
         elif kind is dict:
             key.append(tuple(value))
             describe(stretch, value.values(), key, numbers)
+        elif kind is type:
+            key.append((type, value))
         elif kind is complex:
             key.append((complex, repr(value)))
         else:

@@ -28,12 +28,6 @@ def _engine() -> StepMode | None:
     return found if is_on else None  # type: ignore[return-value]
 
 
-def _settle(tensors: list[Tensor]) -> None:
-    if engine := _engine():
-        engine.settle(tensors)
-    realize(tensors)
-
-
 @hook(xla.BINDINGS, xla.takes_tensors, on_any_thread=True)
 @hook("torch", "to_dlpack")
 @hook("torch.utils.dlpack", "to_dlpack")
@@ -46,7 +40,10 @@ def _settle(tensors: list[Tensor]) -> None:
     on_any_thread=True,
 )
 def _on_real_tensors(original: Func, *args: Argument, **kwargs: Argument) -> Result:
-    _settle(tensors_in((args, kwargs)))
+    tensors = tensors_in((args, kwargs))
+    if engine := _engine():
+        engine.settle(tensors)
+    realize(tensors)
     return original(*args, **kwargs)
 
 
@@ -91,11 +88,7 @@ def _trace(original: Func, *args: Argument, **kwargs: Argument) -> Result:
 @hook("torch.utils", "swap_tensors")
 def _swap(original: Func, *args: Tensor) -> None:
     """torch refuses a tensor to which there are weak references."""
-    if engine := _engine():
-        engine.settle()
-    realize(args)
-    for tensor in args:
-        promotion.made.pop(tensor, None)
+    _on_any_tensor(lambda *tensors: [promotion.made.pop(x, None) for x in tensors], *args)
     original(*args)
 
 

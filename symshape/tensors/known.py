@@ -12,7 +12,6 @@ import torch
 from torch import Tensor
 
 from symshape._compat import core
-from symshape._effects import effect, question
 from symshape.runtime.context import here
 from symshape.runtime.scope import Scope
 from symshape.runtime.sizes import Held, hold, learn, to_term
@@ -98,7 +97,6 @@ def remember(tensor: Tensor, topic: Hashable, what: object) -> None:
     _notes(tensor).by_layout[_place(tensor), core.version(tensor), topic] = what
 
 
-@effect
 def forget(tensor: Tensor) -> None:
     if entries := here().scope.state[_NotesByMemory]:
         entries.pop(memory_key(tensor), None)
@@ -129,29 +127,22 @@ def hand_over(old: Scope, new: Scope) -> None:
 
 def describe(tensor: Tensor, values: Values, written: bool = False) -> None:
     """Note the values of a tensor that fills its memory. ``written`` if that was in place."""
-    _note_range(tensor, values.range, written)
-    if not written and (values.total is not None or values.count_of or values.negation_of):
-        remember(tensor, Values, values)
-
-
-@effect
-def _note_range(tensor: Tensor, bounds: Interval, written: bool) -> None:
     entry = _notes(tensor)
     if tensor.dtype != torch.bool:
-        limits = torch.iinfo(tensor.dtype)
-        low, high = bounds
+        limits, (low, high) = torch.iinfo(tensor.dtype), values.range
         unbounded = tensor.dtype == torch.int64 and math.inf in (-low, high)
         if unbounded or limits.min <= low <= high <= limits.max:  # else it may have wrapped
-            entry.range = bounds
+            entry.range = values.range
     if written:
         entry.version += 1  # autograd counts the write once the op returns
+    elif values.total is not None or values.count_of or values.negation_of:
+        remember(tensor, Values, values)
 
 
 def values_of(tensor: Tensor) -> Values:
     return recall(tensor, Values) or Values(range_of(tensor))
 
 
-@question
 def noted_range(tensor: Tensor) -> Interval:
     return _notes(tensor).range
 

@@ -17,7 +17,6 @@ import torch
 from torch import Tensor
 
 from symshape._compat import core
-from symshape._effects import effect, no_plan
 from symshape.layouts.layout import cases, dense
 from symshape.runtime.context import give_up, here, local
 from symshape.runtime.numbers.symint import to_symint
@@ -58,7 +57,6 @@ def link_cases(copy: Tracked, source: Tracked, is_view: Sequence[Condition]) -> 
     """``is_view`` has an entry for each case of the source's layout."""
     either = any_of(*map(all_of, (when for when, _ in cases(layout_of(source))), is_view))
     if either is not False:
-        no_plan()
         give_up("it is a view at some sizes and a copy at others")
         _forked[copy._storage] = _Link(_twin(source), to_symint(either))
 
@@ -80,7 +78,6 @@ def is_linked(tensor: Tensor) -> bool:
     return memory in links or any(memory_key(link.source) is memory for link in links.values())
 
 
-@effect
 def repeat_write(target: Tensor) -> None:
     if recording := local.recording:
         recording.note_write(memory_key(target))

@@ -9,7 +9,6 @@ import torch
 from torch import Tensor
 
 from symshape._compat.names import aten
-from symshape._effects import effect, no_plan
 from symshape.backends.traits import backend_of
 from symshape.layouts.layout import Layout, dense
 from symshape.runtime.capacity import capacities_of
@@ -62,7 +61,6 @@ class Storage:
 
     @property
     def nbytes(self) -> Dim:
-        no_plan()  # a plain tensor's memory may be longer than its layout tells
         return here().scope.layout_from(self.scope, self.home).numel * self.buffer.dtype.itemsize
 
     def current(self) -> tuple[Layout, Tensor]:
@@ -96,17 +94,12 @@ class Storage:
         elif view != home:
             value = strided.write(home, buffer, view, value)
         if self.owner is None:
-            self._replace(value)
+            self.buffer = value
         else:
             self.buffer.copy_(fit(value, self.buffer.shape))
 
-    @effect
-    def _replace(self, buffer: Tensor) -> None:
-        self.buffer = buffer
-
     def as_plain_memory(self, home: Layout) -> Tensor:
         """From now on be memory that plain tensors can alias. ``home`` has the true numbers."""
-        no_plan()
         if self.owner is None:
             data = fit(self.buffer, home.sizes)
             self.buffer = data.new_empty_strided(home.sizes, home.strides).copy_(data)
@@ -119,13 +112,9 @@ class Storage:
 
     def grow(self, numel: Dim) -> None:
         """Grow to ``numel`` elements, keeping those that are there, in memory of its own."""
-        no_plan()
         home, buffer = self.current()
         flat = _flattened(home, buffer).resized((numel,)).data.clone()
-        tracks_grad, handles = (
-            self.tracks_grad,
-            self.handles,
-        )  # tensors laid out as the old home rely on them
+        tracks_grad, handles = self.tracks_grad, self.handles  # its tensors still rely on them
         Storage.__init__(self, flat, dense((numel,)))
         self.tracks_grad, self.handles = self.tracks_grad or tracks_grad, [*handles, *self.handles]
 

@@ -12,7 +12,6 @@ from symshape._compat import core
 from symshape._compat.core import Args, Argument, Func, Kwargs, OpOverload, Result, Types
 from symshape._compat.transforms import in_func_transform, innermost, is_wrapper, never_compiled
 from symshape._compat.trees import leaves
-from symshape._effects import effect, no_plan, question
 from symshape.backends.traits import backend_of
 from symshape.layouts import views
 from symshape.layouts.layout import Layout, Sizes, dense, is_ordered
@@ -156,7 +155,6 @@ def contiguity(
     return order is not None and to_symint(is_ordered(layout, order, facts))
 
 
-@effect
 def wrap(storage: Storage, layout: Layout, dtype: torch.dtype) -> Tracked:
     """A tensor for ``layout``, which is in the running op's names."""
     tensor = core.make_wrapper(
@@ -167,14 +165,12 @@ def wrap(storage: Storage, layout: Layout, dtype: torch.dtype) -> Tracked:
     return tensor
 
 
-@effect
 def wrap_buffer(data: Tensor, home: Layout) -> Tracked:
     """A tensor that owns ``data``, and has the dense layout ``home``."""
     return wrap(Storage(data, home), home, data.dtype)
 
 
 def bind(tensor: Tracked, storage: Storage, layout: Layout) -> None:
-    no_plan()
     if layout is storage.home and storage.scope is local.context.scope:  # type: ignore[union-attr]
         scope, handles = storage.scope, None  # the storage has them
     else:
@@ -268,11 +264,8 @@ def _replayed(view: Tensor) -> Replayed | None:
 
 def storage_of(tensor: Tensor) -> Storage:
     """A tracked tensor's storage, or one over a plain tensor's memory."""
-    return tensor._storage if type(tensor) is Tracked else _storage_over(tensor)
-
-
-@effect
-def _storage_over(tensor: Tensor) -> Storage:
+    if type(tensor) is Tracked:
+        return tensor._storage
     base = core.base_of(tensor)
     if not backend_of(tensor.device).has_strides:
         owner = tensor if base is None or _replayed(tensor) is None else base
@@ -341,7 +334,6 @@ def store(tensor: Tensor, data: Tensor) -> None:
         tensor.copy_(data)
 
 
-@question
 def fills_its_memory(tensor: Tensor) -> bool:
     if type(tensor) is Tracked:
         return tensor._layout == tensor._storage.home

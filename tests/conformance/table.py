@@ -30,8 +30,7 @@ dynamic dimension.
   {xla_samples} on XLA, spread evenly over its list.
 - That tensor's rows, along its first or last dimension, are hidden among three rows of NaN (for
   integers, the largest value). A mask selects them back out inside `track(padding="bound")`. The
-  other arguments stay static. Where a call gets a plan, and neither writes nor draws, it is the
-  plan's result that is compared.
+  other arguments stay static.
 - The reference is CPU eager on the same selection. An op is **right** if every sample has eager's
   values, dtypes, sizes, strides, offsets and gradients, or raises where eager does, with its kind
   of error or a `SymShapeError`, forward and backward. Floats may

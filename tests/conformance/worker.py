@@ -14,7 +14,6 @@ from torch.utils._pytree import tree_leaves, tree_map
 import symshape
 from tests.conformance import samples
 from tests.conformance.runner import Outcome, Setting
-from tests.support import plans_followed
 from tests.workers import serve
 
 _SECONDS_FOR_AN_OP = 300
@@ -193,8 +192,7 @@ def main():
 
         torch_xla.device()
     names = names or samples.names(setting)
-    with plans_followed():  # so that each rule is tested through its plan
-        serve(names, lambda name: check(name, setting), _SECONDS_FOR_AN_OP, setting.device == "xla")
+    serve(names, lambda name: check(name, setting), _SECONDS_FOR_AN_OP, setting.device == "xla")
 
 
 if __name__ == "__main__":

@@ -14,7 +14,7 @@ import torch
 
 import symshape
 from tests.fuzz import programs
-from tests.support import plans_at_once, xla_counts
+from tests.support import xla_counts
 
 LONG = os.environ.get("SYMSHAPE_FUZZ") == "long"
 STEPS = 4
@@ -88,7 +88,7 @@ def program(seed):
 def check(lines, steps, device, padding):
     """Returns how many symbols ``auto`` made."""
     seen = []
-    with plans_at_once(), symshape.track(auto=True, padding=padding) as trace:
+    with symshape.track(auto=True, padding=padding) as trace:
         for number, inputs in enumerate(steps):
             named = sum(record.count for record in trace.recompiles)
             with xla_counts() if device == "xla" else contextlib.nullcontext() as counts:

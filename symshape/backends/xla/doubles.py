@@ -61,15 +61,7 @@ _WHOLE: dict[str, Func] = {
     "trunc": lambda x: x,  # the cast does it
     "round": _round,
 }
-_TESTS: dict[str, Func] = {
-    "Equality": operator.eq,
-    "Unequality": operator.ne,
-    "LessThan": operator.le,
-    "StrictLessThan": operator.lt,
-    "GreaterThan": operator.ge,
-    "StrictGreaterThan": operator.gt,
-}
-_BUILDERS = _REAL | _WHOLE | _TESTS
+_BUILDERS = _REAL | _WHOLE | {n: getattr(operator, n) for n in ("eq", "ne", "le", "lt", "ge", "gt")}
 
 
 def _build(like: Op, *rest: Argument) -> Op:
@@ -114,6 +106,7 @@ def settled(value: Argument) -> Argument:
 
 def deferring(name: str, otherwise: Func) -> Func:
     """The handler for the operation ``name`` in a term, whose floats are formulas."""
+    name = name if name in _BUILDERS else getattr(otherwise, "__name__", name)
 
     def handle(*operands: Argument) -> Argument:
         formulas = [x for x in operands if isinstance(x, Formula)]

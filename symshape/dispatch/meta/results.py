@@ -10,7 +10,6 @@ from torch import Tensor
 from symshape._compat import core
 from symshape._compat.core import Result
 from symshape._compat.trees import map_values, tensors_in
-from symshape._effects import effect
 from symshape.backends.traits import backend_of
 from symshape.dispatch.call import Call
 from symshape.dispatch.meta import probe
@@ -49,17 +48,12 @@ def record(name: str, inputs: Sequence[Tensor], result: Tracked, buffer: Tensor 
         context.recorder.step(context.scope.step)
 
 
-@effect
-def _dynamic(name: str, inputs: Sequence[Tensor], data: Tensor, layout: Layout) -> Tracked:
-    result = wrap_buffer(data, layout)
-    record(name, inputs, result, data)
-    return result
-
-
 def allocate(call: Call, data: Tensor, layout: Layout) -> Tensor:
     """A tensor with the dense ``layout`` that owns ``data``: a plain one, where possible."""
     if layout.symbols:
-        return _dynamic(call.info.name, call.tensors, data, layout)
+        result = wrap_buffer(data, layout)
+        record(call.info.name, call.tensors, result, data)
+        return result
     if backend_of(data.device).has_strides:
         whole = data.untyped_storage().nbytes() == data.numel() * data.element_size()
         if whole and data.stride() == layout.strides:
@@ -101,22 +95,16 @@ def finish(call: Call, returned: Result, inputs: Sequence[Tensor] = ()) -> Resul
 
 def track_gradients(call: Call, result: Result) -> None:
     """Mark the results whose gradients will pass through a dynamic op."""
-    if call.tracks_grad and (results := list(filter(_is_unmarked, tensors_in(result)))):
-        _mark(results, call.tensors)
-
-
-def _is_unmarked(result: Tensor) -> bool:
-    if type(result) is Tracked and result._storage.scope is not None:
-        return False
-    return result.dtype.is_floating_point or result.dtype.is_complex
-
-
-@effect
-def _mark(results: list[Tensor], inputs: list[Tensor]) -> None:
-    """If autograd records the op, or the ``autograd.Function`` that it is part of."""
-    if core.any_requires_grad(inputs) if torch.is_grad_enabled() else core.in_custom_forward():
-        for result in results:
-            track_grad(result)
+    if not call.tracks_grad:
+        return
+    if (
+        core.any_requires_grad(call.tensors)
+        if torch.is_grad_enabled()
+        else core.in_custom_forward()
+    ):
+        for tensor in tensors_in(result):
+            if tensor.dtype.is_floating_point or tensor.dtype.is_complex:
+                track_grad(tensor)
 
 
 def _inferred_sizes(call: Call) -> Sequence[Sizes]:

@@ -8,7 +8,6 @@ from torch import Tensor
 from symshape._compat import core
 from symshape._compat.core import Result
 from symshape._compat.transforms import unobserved
-from symshape._effects import question
 from symshape.backends import traits
 from symshape.dispatch.call import Call
 from symshape.layouts import access
@@ -92,7 +91,6 @@ def refuse(call: Call) -> Result:
     return NotImplemented
 
 
-@question
 def _is_fill_backward() -> bool:
     """That writes zeros through the same view."""
     return type(core.current_autograd_node()).__name__ == "CopySlices"

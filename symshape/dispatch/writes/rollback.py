@@ -15,7 +15,6 @@ from torch import Tensor
 
 from symshape._compat import core
 from symshape._compat.core import Result
-from symshape._effects import effect, question
 from symshape.backends.traits import backend_of
 from symshape.dispatch.call import Call
 from symshape.dispatch.overloads import written_by
@@ -26,7 +25,6 @@ from symshape.tensors.padded.value import fit
 from symshape.tensors.tensor import Tracked, layout_of, store, tracked, unwrap
 
 
-@question
 def is_needed() -> bool:
     return bool(here().state[Pending])
 
@@ -75,7 +73,6 @@ class OldGradient:
         self.leaf.grad = self.grad
 
 
-@effect
 def note_gradient() -> None:
     """If autograd is about to set a leaf's ``.grad``, see that a failure sets it back."""
     leaf = getattr(core.current_autograd_node(), "variable", None)

@@ -59,7 +59,7 @@ class Grid(NamedTuple):
         with untracked():
             longest, sequences, total = len(sizes), int(sizes[0]), int(sizes.sum())
         require(rows == total, "the batch sizes of a packed sequence must add up to its rows")
-        origin = here().scope.state[_Origins].get(_variable(rows))  # type: ignore[arg-type]
+        origin = here().scope.state[_Origins].get(_variable(rows))
         if origin and origin.steps >= longest and origin.sequences == sequences:
             return Grid(sizes, origin.steps, to_symint(to_term(origin.batch)))
         if is_dynamic(batch_sizes):

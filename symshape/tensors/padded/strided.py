@@ -8,7 +8,6 @@ from collections.abc import Callable, Iterable, Sequence
 import torch
 from torch import Tensor
 
-from symshape._effects import effect
 from symshape.backends import primitives, traits
 from symshape.layouts import access, cuts
 from symshape.layouts.cuts import Cut, inverse
@@ -136,7 +135,6 @@ def _gathered(home: Layout, buffer: Tensor, view: Layout, shape: tuple[int, ...]
     return _Rows(home, buffer, view, shape).read(_permuted(buffer, dense_order(home) or ()))
 
 
-@effect
 def _gathered_once(home: Layout, buffer: Tensor, view: Layout, shape: tuple[int, ...]) -> Tensor:
     cache, key = derived_from(buffer, view), (home, view, shape)
     if key not in cache:

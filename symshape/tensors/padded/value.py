@@ -12,7 +12,6 @@ from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
 from symshape._compat.core import Argument
-from symshape._effects import effect
 from symshape.backends import primitives, traits
 from symshape.layouts.layout import Layout, Sizes, dense
 from symshape.runtime.capacity import capacities_of
@@ -40,7 +39,6 @@ def along(vector: Tensor, dim: int, rank: int) -> Tensor:
     return vector.reshape(len(vector), *[1] * trailing) if trailing else vector
 
 
-@effect
 def _padding_along(size: Term, length: int, trailing: int, where: torch.device) -> Tensor:
     context = here()
     cache, key = context.scope.computed(size), (size, length, trailing, where)
@@ -60,14 +58,6 @@ def derived_from(buffer: Tensor, subject: Term | Layout) -> dict[Hashable, Tenso
     if WeakIdKeyDictionary not in cache:
         cache[WeakIdKeyDictionary] = WeakIdKeyDictionary()
     return cache[WeakIdKeyDictionary].setdefault(buffer, {})
-
-
-@effect
-def _zeroed_once(buffer: Tensor, sizes: Sizes, dims: list[int]) -> Tensor:
-    cache, key = derived_from(buffer, dense(sizes)), (sizes, *dims)
-    if key not in cache:
-        cache[key] = Padded(buffer, sizes).filled(0, dims)
-    return cache[key]
 
 
 class Padded:
@@ -135,7 +125,10 @@ class Padded:
         storage, dynamic = getattr(self.source, "_storage", None), self.dynamic(dims)
         is_whole = storage and storage.buffer is self.data and storage.is_worth_sharing
         if is_whole and not all(here().scope.is_exact(self.sizes[dim]) for dim in dynamic):
-            return _zeroed_once(self.data, self.sizes, dynamic)
+            cache, key = derived_from(self.data, dense(self.sizes)), (self.sizes, *dynamic)
+            if key not in cache:
+                cache[key] = self.filled(0, dynamic)
+            return cache[key]
         return self.filled(0, dynamic)
 
     def count(self, dims: Iterable[int] | None = None) -> Argument:

@@ -1,4 +1,4 @@
-"""A warm op follows a plan, which does all that its rule would have done."""
+"""A call that has been made before does all that it did the first time."""
 
 import dataclasses
 import math
@@ -8,17 +8,9 @@ import torch
 import torch.nn.functional as F
 
 import symshape
-from symshape.dispatch import plans
-from tests.support import assert_matches_eager, plans_at_once, unfollowed, unplanned_ops, xla_counts
+from tests.support import assert_matches_eager, xla_counts
 
 pytestmark = pytest.mark.core
-
-
-@pytest.fixture(autouse=True)
-def fresh_plans():
-    plans.forget()
-    with plans_at_once():
-        yield
 
 
 def positive(x):
@@ -31,18 +23,8 @@ def layer(x, weight):
     return torch.autograd.grad(hidden[:, :, 1:].square().sum(), weight)[0]
 
 
-def test_a_warm_step_runs_no_rule_but_the_one_that_makes_a_symbol(x):
-    weight = torch.randn(3, 2).to(x.device).requires_grad_()
-    for data in (x, x + 8, x + 20):
-        with unplanned_ops() as names, unfollowed(), symshape.track(padding="bound"):
-            grad = layer(data, weight)
-        plain = weight.detach().cpu().requires_grad_()
-        torch.testing.assert_close(grad.cpu(), layer(data.cpu(), plain))
-    assert names == ["index"]
-
-
 @pytest.mark.xla
-def test_a_plan_gives_the_graph_that_its_rule_gave():
+def test_a_warm_step_has_the_graph_of_a_cold_one():
     x, weight = torch.randn(16, 4).to("xla"), torch.randn(3, 2).to("xla").requires_grad_()
     compiles = []
     for _ in range(3):
@@ -74,7 +56,7 @@ def test_a_warm_op_still_checks(x):
         positive(-x.abs()).amax(0)
 
 
-def test_a_plan_that_rests_on_a_fact_is_not_followed_without_it(x):
+def test_a_call_that_rests_on_a_fact_is_not_followed_without_it(x):
     for _ in range(3):
         with symshape.track(padding="bound"):
             rows = positive(x)
@@ -85,7 +67,7 @@ def test_a_plan_that_rests_on_a_fact_is_not_followed_without_it(x):
     torch.testing.assert_close(few.cpu(), positive(x.cpu() - 10)[:3])
 
 
-def test_numbers_that_are_equal_in_python_have_plans_of_their_own(setting):
+def test_numbers_that_are_equal_in_python_are_told_apart(setting):
     def scaled(x):
         rows = positive(x).long()
         products = [rows * factor for factor in (1, 1, 1.0, True, 0.0, 0.0, -0.0, math.nan)]
@@ -94,7 +76,7 @@ def test_numbers_that_are_equal_in_python_have_plans_of_their_own(setting):
     assert_matches_eager(scaled, torch.randn(8, 3) * 9, **setting)
 
 
-def test_a_plan_for_one_tensor_twice_is_not_followed_for_two(setting):
+def test_a_call_on_one_tensor_twice_is_not_followed_for_two(setting):
     def differences(x):
         a = positive(x)
         b = a * 3
@@ -140,7 +122,7 @@ def test_what_is_known_of_values_is_asked_again(x):
     assert [length(limit) for limit in (3, 3, 3, 7, 7)] == [5, 5, 5, 9, 9]
 
 
-def test_a_user_s_rule_runs_on_every_call_though_there_was_a_plan(x):
+def test_a_user_s_rule_runs_on_every_call_though_that_was_followed_before(x):
     calls = []
 
     def run():
@@ -158,15 +140,6 @@ def test_a_user_s_rule_runs_on_every_call_though_there_was_a_plan(x):
     for _ in range(3):
         run()
     assert len(calls) == 3
-
-
-def test_the_cache_is_bounded(monkeypatch):
-    monkeypatch.setattr(plans, "_MOST_KEYS", 16)
-    with symshape.track():
-        for number in range(200):
-            torch.ones(2).pow(number)
-    assert 0 < len(plans._plans) <= 16
-    assert len(plans._misses) <= 64
 
 
 @pytest.mark.xla
@@ -193,3 +166,28 @@ def test_a_name_that_is_taken_again_inherits_nothing(cut, setting):
         return [cut(x, places[at] * 1).sum() for at in range(8)]
 
     assert_matches_eager(sums, torch.arange(32.0), torch.arange(8), **setting)
+
+
+def test_a_check_that_was_put_off_before_is_raised_under_a_handler(x):
+    def first(data, catches):
+        with symshape.track(padding="bound"):
+            if not catches:
+                return positive(data)[0]
+            try:
+                return positive(data)[0]
+            except IndexError:
+                return None
+
+    for _ in range(3):
+        first(x, catches=False)
+    assert first(-x.abs(), catches=True) is None
+
+
+def test_a_subclass_can_be_made_of_a_followed_result(x):
+    class Labelled(torch.Tensor):
+        pass
+
+    for _ in range(3):
+        with symshape.track(padding="bound"):
+            made = torch.Tensor._make_subclass(Labelled, x * 2)
+        torch.testing.assert_close(made.as_subclass(torch.Tensor).cpu(), x.cpu() * 2)
