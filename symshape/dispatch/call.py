@@ -14,7 +14,7 @@ from symshape._compat.trees import map_values, tensors_in
 from symshape.backends.traits import EAGER, backend_of
 from symshape.dispatch.overloads import OpInfo
 from symshape.runtime.numbers.wrappers import SYMBOLIC
-from symshape.tensors.tensor import GradTracked, Tracked, is_forgotten_view, layout_of, tracked
+from symshape.tensors.tensor import GradTracked, Tracked, is_strideless_view, layout_of, tracked
 
 _SEQUENCES = (list, tuple)
 _PLAIN_VALUES = {int, float, bool, type(None), str, torch.dtype}
@@ -53,7 +53,7 @@ class Call:
         self._survey(args)
         if kwargs:
             self._survey(kwargs.values())
-        if self._has_views and any(map(is_forgotten_view, self.tensors)):
+        if self._has_views and any(map(is_strideless_view, self.tensors)):
             self.args, self.kwargs = self.mapped(_adopted)
             self.tensors = []
             self._survey([*self.args, *self.kwargs.values()])
@@ -117,4 +117,4 @@ class Call:
 
 
 def _adopted(value: Argument) -> Argument:
-    return tracked(value) if isinstance(value, Tensor) and is_forgotten_view(value) else value
+    return tracked(value) if isinstance(value, Tensor) and is_strideless_view(value) else value

@@ -51,7 +51,7 @@ def run(call: Call) -> Result:
     sync(info.name, terms.symbols_of(dynamic), on_host)
 
     devices = [*(t.device for t in call.tensors), call.kwargs.get("device") or traits.CPU]
-    home = traits.most_static(devices)
+    where = traits.most_static(devices)
     to_host = call.backend.compiles_per_shape and core.runs_on_cpu(info.op)
     copies: dict[int, Tensor] = {}
 
@@ -66,7 +66,7 @@ def run(call: Call) -> Result:
 
     def padded(data: Tensor, sizes: Sizes) -> Tensor:
         data = fit(data, capacities_of(sizes))
-        return primitives.move(data.contiguous(), home) if to_host else data
+        return primitives.move(data.contiguous(), where) if to_host else data
 
     args, kwargs = call.mapped(concrete)
     with core.with_conjugates():
@@ -78,7 +78,7 @@ def run(call: Call) -> Result:
             raise refusal(f"calls {info.op}, which cannot resize its output here.\nLeave out= out.")
         store(target, padded(copy, layout_of(target).sizes))
         originals[id(copy)] = target
-    sizes = iter(result_sizes.of(call, tensors_in(returned), dynamic, home))
+    sizes = iter(result_sizes.of(call, tensors_in(returned), dynamic, where))
     if dynamic and not (result_sizes.are_new_symbols(call) and core.runs_on_cpu(info.op)):
         note_constant(dynamic[0], info.name)
 
@@ -92,7 +92,7 @@ def run(call: Call) -> Result:
             return value
         has_strides = backend_of(value.device).has_strides
         if has_strides and value.numel() and dense_order(layout_of(value)) is None:
-            return _with_gaps(value, home if to_host else value.device)
+            return _with_gaps(value, where if to_host else value.device)
         order = probe.order_of(value) if has_strides else None
         return allocate(call, padded(value.resolve_conj(), symbolic), dense(symbolic, order))
 

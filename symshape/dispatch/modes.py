@@ -15,7 +15,7 @@ from symshape._compat.names import Unavailable, aten
 from symshape._compat.transforms import is_transformed, is_wrapper, never_compiled
 from symshape._compat.trees import tensors_in
 from symshape.backends.xla import bindings as xla
-from symshape.dispatch import spellings
+from symshape.dispatch import normalization
 from symshape.dispatch.interop import graphs, native, transformed
 from symshape.dispatch.meta.queries import QUERIES, plain_sizes
 from symshape.dispatch.plain_numbers import read_numbers
@@ -143,10 +143,10 @@ class FunctionMode(TorchFunctionMode):
 
 
 def _call(func: Func, types: Types, args: Args, kwargs: Kwargs) -> Result:
-    if func in spellings.FORGOTTEN:
-        kwargs = spellings.with_forgotten(func, kwargs)
+    if func in normalization.OMITTED:
+        kwargs = normalization.with_omitted(func, kwargs)
     if handlers := FUNCTIONS.get(func):
-        handlers, positional, named = spellings.spelt(func, handlers, args, kwargs)
+        handlers, positional, named = normalization.normalized(func, handlers, args, kwargs)
         for handler in handlers:
             try:
                 result = handler(func, *positional, **named)

@@ -1,7 +1,7 @@
 """How to find a view's elements in the padded buffer that holds its storage.
 
-A storage has a dense *home* layout. Its buffer has home's dimensions, each padded to a capacity.
-Padding breaks the run of addresses after each dynamic dimension, so home falls into *blocks*: a
+A storage has a dense *base* layout. Its buffer has base's dimensions, each padded to a capacity.
+Padding breaks the run of addresses after each dynamic dimension, so base falls into *blocks*: a
 dynamic dimension with the static ones inside it. A view that moves within blocks by constant
 steps is a static strided window on the buffer. Any other is gathered, in rows as long as can be.
 """
@@ -15,21 +15,21 @@ from symshape.symbolic.terms import Dim, Term, memoised
 
 
 @memoised
-def blocks(home: Layout) -> tuple[tuple[int, ...], ...]:
+def blocks(base: Layout) -> tuple[tuple[int, ...], ...]:
     """Home's dimensions in storage order, grouped into blocks."""
-    order = dense_order(home)
+    order = dense_order(base)
     assert order is not None
     found: list[list[int]] = [[]]
     for dim in order:
-        if isinstance(home.sizes[dim], Term) and any(home.sizes[d] != 1 for d in found[-1]):
+        if isinstance(base.sizes[dim], Term) and any(base.sizes[d] != 1 for d in found[-1]):
             found.append([])
         found[-1].append(dim)
     return tuple(map(tuple, found))
 
 
-def block_lengths(home: Layout, sizes: Sizes) -> Sizes:
-    """The elements in each block, if home's dimensions had these sizes."""
-    return tuple(terms.product(sizes[dim] for dim in block) for block in blocks(home))
+def block_lengths(base: Layout, sizes: Sizes) -> Sizes:
+    """The elements in each block, if base's dimensions had these sizes."""
+    return tuple(terms.product(sizes[dim] for dim in block) for block in blocks(base))
 
 
 def _coordinates(address: Dim, units: Sizes) -> tuple[int, ...] | None:
@@ -43,9 +43,9 @@ def _coordinates(address: Dim, units: Sizes) -> tuple[int, ...] | None:
 
 
 @memoised
-def _moves(home: Layout, view: Layout, facts: Facts) -> tuple[tuple[int, ...], ...] | None:
+def _moves(base: Layout, view: Layout, facts: Facts) -> tuple[tuple[int, ...], ...] | None:
     """The view's offset, then each of its strides, as a constant move within each block."""
-    lengths = block_lengths(home, home.sizes)
+    lengths = block_lengths(base, base.sizes)
     units = dense(lengths).strides
     facts = assuming_sizes(facts, view.sizes, 1)  # an empty view may look anywhere
     strides = (0 if size == 1 else stride for size, stride in zip(view.sizes, view.strides))
@@ -64,19 +64,19 @@ def _moves(home: Layout, view: Layout, facts: Facts) -> tuple[tuple[int, ...], .
 
 @memoised
 def window(
-    home: Layout, buffer: tuple[int, ...], view: Layout, capacities: tuple[int, ...], facts: Facts
+    base: Layout, buffer: tuple[int, ...], view: Layout, capacities: tuple[int, ...], facts: Facts
 ) -> Layout | None:
     """The static layout of ``view`` in a buffer of shape ``buffer``, if it has one."""
-    moves = _moves(home, view, facts) if home.fork is None else None
+    moves = _moves(base, view, facts) if base.fork is None else None
     if moves is None:
         return None
-    units = dense(block_lengths(home, buffer)).strides
+    units = dense(block_lengths(base, buffer)).strides
     offset, *strides = (sum(m * unit for m, unit in zip(move, units)) for move in moves)
     return Layout(capacities, tuple(strides), offset)
 
 
 @memoised
-def row_dims(home: Layout, view: Layout) -> tuple[int, ...]:
+def row_dims(base: Layout, view: Layout) -> tuple[int, ...]:
     """The view's dimensions, outermost first, that make up its longest aligned dense rows."""
     best: tuple[int, ...] = ()
     chosen: tuple[int, ...] = ()
@@ -86,7 +86,7 @@ def row_dims(home: Layout, view: Layout) -> tuple[int, ...]:
         spread.remove(fit[0])
         chosen, width = (fit[0], *chosen), width * view.sizes[fit[0]]
         others = (
-            block_lengths(home, home.sizes)[-1],
+            block_lengths(base, base.sizes)[-1],
             view.offset,
             *(view.strides[d] for d in spread),
         )

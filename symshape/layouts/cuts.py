@@ -58,9 +58,9 @@ def inverse(order: Sequence[int]) -> tuple[int, ...]:
 
 
 @memoised
-def moves(home: Layout, buffer: tuple[int, ...], window: Layout) -> tuple[Move, ...] | None:
+def moves(base: Layout, buffer: tuple[int, ...], window: Layout) -> tuple[Move, ...] | None:
     """The fewest ops that take the buffer to ``window``, or None if it has no cut."""
-    order = dense_order(home)
+    order = dense_order(base)
     if order is None:
         return None
     cuts = _aligned(window, tuple(buffer[dim] for dim in order)), cut(window, math.prod(buffer))

@@ -32,7 +32,7 @@ from symshape.tensors.tensor import (
     Tracked,
     attributes_of,
     is_dynamic,
-    is_forgotten_view,
+    is_strideless_view,
     layout_of,
     unwrap,
 )
@@ -118,7 +118,7 @@ def show(func: Func, x: Tensor, **options: Argument) -> str:
         with outside_forward_ad():
             text = show(func, x, **options)
             return text if tangent is None else f"{text[:-1]}, tangent={show(func, tangent)})"
-    if type(x) is not Tracked and not is_forgotten_view(x):
+    if type(x) is not Tracked and not is_strideless_view(x):
         sync("printing", on_host=x.is_cpu)
         with untracked(), _as_plain(x):
             return func(x, **options)
@@ -166,7 +166,7 @@ def _detached_copy(x: Tensor, cause: str) -> Tensor:
 @function(Tensor.__reduce_ex__)
 def pickled(func: Func, x: Tensor, protocol: int) -> Result:
     sync("saving", on_host=x.is_cpu)
-    if type(x) is Tracked or type(x) is GradTracked or is_forgotten_view(x):
+    if type(x) is Tracked or type(x) is GradTracked or is_strideless_view(x):
         x = _detached_copy(x, "saving")
     with untracked():
         return x.__reduce_ex__(protocol)

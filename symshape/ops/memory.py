@@ -34,7 +34,7 @@ from symshape.tensors.tensor import (
     become,
     bind,
     format_order,
-    is_forgotten_view,
+    is_strideless_view,
     layout_of,
     memory_key,
     storage_of,
@@ -64,11 +64,11 @@ def empty_strided(
     dtype = options.get("dtype") or torch.get_default_dtype()
     layout = views.as_strided(judge, dense(()), to_terms(sizes), to_terms(strides))
     order = dense_order(layout)
-    home = dense((_needed(layout),)) if order is None else dense(layout.sizes, order)
-    data = torch.zeros(reserve(home.sizes, dtype), **options)
+    base = dense((_needed(layout),)) if order is None else dense(layout.sizes, order)
+    data = torch.zeros(reserve(base.sizes, dtype), **options)
     if order is None:
-        return wrap(Storage(data, home), layout, dtype)
-    return allocate(Call(info_of(op), (), {}), data, home)
+        return wrap(Storage(data, base), layout, dtype)
+    return allocate(Call(info_of(op), (), {}), data, base)
 
 
 @intercept(aten.new_empty_strided.default)
@@ -215,7 +215,7 @@ def set_data(func: Func, x: Tensor, value: object) -> Result:
     """torch's own would keep a tracked tensor's old layout, and refuses to mix the two kinds."""
     if not isinstance(value, Tensor):
         return NotImplemented
-    aliases = type(value) is Tracked or is_forgotten_view(value)
+    aliases = type(value) is Tracked or is_strideless_view(value)
     if type(x) is not Tracked and not aliases and backend_of(x.device).has_strides:
         return NotImplemented
     if type(x) is not Tracked and not aliases and (x.requires_grad or type(x) is not Tensor):

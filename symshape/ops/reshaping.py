@@ -27,7 +27,7 @@ from symshape.tensors.tensor import (
     contiguity,
     format_order,
     is_dynamic,
-    is_forgotten_view,
+    is_strideless_view,
     layout_of,
 )
 
@@ -150,7 +150,7 @@ _STRIDE_SENSITIVE = (
 @function(*_GETTERS, *_STRIDE_SENSITIVE)
 def with_true_layout(func: Func, *args: Argument, **kwargs: Argument) -> Result:
     """For a view that XLA made before the block, hand the function a tracked alias instead."""
-    if not (args and isinstance(args[0], Tensor) and is_forgotten_view(args[0])):
+    if not (args and isinstance(args[0], Tensor) and is_strideless_view(args[0])):
         return NotImplemented
     alias = aten.alias.default(args[0])
     result = watched(

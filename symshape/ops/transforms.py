@@ -55,15 +55,15 @@ def zeros_laid_out_like(
     if memory.backend.has_strides and Tracked not in (type(tangent), type(primal)):
         return NotImplemented
     batch, layout = layout_of(tangent).sizes[:self_num_batch_dims], layout_of(primal)
-    home = memory.current()[0] if memory.buffer.dtype == primal.dtype else dense((_length(primal),))
-    steps = tuple(product(batch[at + 1 :]) * home.numel for at in range(len(batch)))
+    base = memory.current()[0] if memory.buffer.dtype == primal.dtype else dense((_length(primal),))
+    steps = tuple(product(batch[at + 1 :]) * base.numel for at in range(len(batch)))
 
     def batched(one: Layout) -> Layout:
         return Layout((*batch, *one.sizes), (*steps, *one.strides), one.offset)
 
-    home, dtype = batched(home), tangent.dtype
-    data = torch.zeros(reserve(home.sizes, dtype), dtype=dtype, device=tangent.device)
-    return wrap(Storage(data, home), batched(layout), dtype)
+    base, dtype = batched(base), tangent.dtype
+    data = torch.zeros(reserve(base.sizes, dtype), dtype=dtype, device=tangent.device)
+    return wrap(Storage(data, base), batched(layout), dtype)
 
 
 class _Absent(weakref.WeakKeyDictionary[Storage, Tensor]):

@@ -209,7 +209,7 @@ def _scatter(name: str, op: OpOverload, x: Tensor, source: Tensor, *args: Argume
     if name == "as_strided":
         _require_inside(storage, view, x.dtype)
     storage.write(view, _fitted(source, view).to(x.dtype, copy=True))
-    if layout == storage.home and name != "as_strided":
+    if layout == storage.base_layout and name != "as_strided":
         return allocate(Call(info_of(op), (x,), {}), storage.read(layout, x.dtype), layout)
     storage.tracks_grad = True
     return wrap(storage, layout, x.dtype)

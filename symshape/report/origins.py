@@ -77,7 +77,7 @@ class Placement(NamedTuple):
 
     scope: Scope
     layout: Layout
-    home: Layout
+    base_layout: Layout
     storage: Storage
 
 
@@ -87,7 +87,7 @@ def placement(tensor: Tensor) -> Placement:
     with resumed(tensor) as context, untracked():
         scope, storage = scope_of(tensor) or context.scope, storage_of(tensor)
         layout = tensor._layout if type(tensor) is Tracked else layout_of(tensor)
-    return Placement(scope, layout, scope.layout_from(storage.scope, storage.home), storage)
+    return Placement(scope, layout, scope.layout_from(storage.scope, storage.base_layout), storage)
 
 
 def spelled(layout: Layout) -> str:
@@ -95,17 +95,17 @@ def spelled(layout: Layout) -> str:
 
 
 def of_tensor(tensor: Tensor) -> OriginReport:
-    scope, layout, home, _ = placement(tensor)
+    scope, layout, base, _ = placement(tensor)
     entries = {
         **{f"size[{dim}]": size for dim, size in enumerate(layout.sizes)},
         **{f"stride[{dim}]": stride for dim, stride in enumerate(layout.strides)},
         "offset": layout.offset,
         "numel": layout.numel,
-        "storage numel": home.numel,
+        "storage numel": base.numel,
     }
     dtype = str(tensor.dtype).removeprefix("torch.")
     subject = f"{dtype} tensor on {tensor.device}: {spelled(layout)}"
-    return _report(subject, entries, scope, [layout, home])
+    return _report(subject, entries, scope, [layout, base])
 
 
 def of_sizes(sizes: Mapping[str, Argument]) -> OriginReport:

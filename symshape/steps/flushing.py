@@ -103,12 +103,12 @@ class Maker:
 
     def _storage(self, kept: Kept) -> Storage:
         assert kept.storage is not None
-        identity, home, is_plain, tracks_grad, memory = kept.storage
+        identity, base, is_plain, tracks_grad, memory = kept.storage
         if memory is not None and self.flush.kind is not Kind.PEEK:
             return self._memories[memory].storage  # type: ignore[return-value]
         if identity not in self._storages:
             buffer = self.own(kept.ref)
-            storage = self._storages[identity] = Storage(buffer, home, buffer if is_plain else None)
+            storage = self._storages[identity] = Storage(buffer, base, buffer if is_plain else None)
             storage.tracks_grad = tracks_grad
         return self._storages[identity]
 

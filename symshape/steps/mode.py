@@ -16,7 +16,7 @@ from symshape._compat.names import Namespace, functions, private
 from symshape._compat.transforms import never_compiled
 from symshape._compat.trees import tensors_in
 from symshape.backends.traits import backend_of
-from symshape.dispatch import mirrors, spellings
+from symshape.dispatch import mirrors, normalization
 from symshape.dispatch.block import opened
 from symshape.runtime.context import Context
 from symshape.runtime.pending import Pending, read_checks
@@ -174,9 +174,9 @@ def _size(mode: StepMode, func: Func, args: Args, kwargs: Kwargs, frame: FrameTy
     return func(*args, **kwargs)
 
 
-@_handles(*spellings.FORGOTTEN)
-def _forgetful(mode: StepMode, func: Func, args: Args, kwargs: Kwargs, frame: FrameType) -> Result:
-    return mode.compute(func, args, spellings.with_forgotten(func, kwargs), frame)
+@_handles(*normalization.OMITTED)
+def _omitting(mode: StepMode, func: Func, args: Args, kwargs: Kwargs, frame: FrameType) -> Result:
+    return mode.compute(func, args, normalization.with_omitted(func, kwargs), frame)
 
 
 _INNARDS = "data_ptr untyped_storage storage retain_grad detach_ __deepcopy__ __reduce_ex__"

@@ -25,7 +25,7 @@ from symshape.symbolic.intervals import Interval
 from symshape.tensors import known, may_alias
 from symshape.tensors.placeholder import Meta
 from symshape.tensors.storage import Storage
-from symshape.tensors.tensor import GradTracked, Tracked, is_forgotten_view, memory_key, tracked
+from symshape.tensors.tensor import GradTracked, Tracked, is_strideless_view, memory_key, tracked
 
 _MOST_PEEKS = 16  # in one stretch, since recording it makes the calls again after each
 
@@ -41,7 +41,7 @@ class Shared(NamedTuple):
     """A ``Storage``, which is an input's if it has the number of a ``memory``."""
 
     identity: int
-    home: Layout
+    base_layout: Layout
     is_plain: bool
     tracks_grad: bool
     memory: int | None
@@ -216,16 +216,16 @@ class Describer:
 
     def _kept(self, tensor: Tensor) -> Kept:
         meta = Meta.of(tensor)
-        if type(tensor) is not Tracked and not is_forgotten_view(tensor):
+        if type(tensor) is not Tracked and not is_strideless_view(tensor):
             return Kept(self._ref(tensor), meta, None, type(tensor) is GradTracked)
         storage = tracked(tensor)._storage
         return Kept(self._ref(storage.buffer), meta, self._shared(storage))
 
     def _shared(self, storage: Storage) -> Shared:
-        home = self.stretch.scope.layout_from(storage.scope, storage.home)
+        base = self.stretch.scope.layout_from(storage.scope, storage.base_layout)
         memory = self.stretch.memories.get(id(storage))
         flags = storage.owner is not None, storage.tracks_grad
-        return Shared(id(storage), home, *flags, memory.number if memory else None)
+        return Shared(id(storage), base, *flags, memory.number if memory else None)
 
     def _ref(self, tensor: Tensor) -> Ref:
         if (ref := self.log.ref(tensor)) is None:

@@ -244,7 +244,7 @@ _FOREIGN_HOOK = "autograd calls Python from before the stretch"
 
 def _looks(tensor: Tensor) -> tuple:
     storage = tensor._storage if type(tensor) is Tracked else None
-    return Meta.of(tensor), id(memory_key(tensor)), storage and (storage.home, storage.owner)
+    return Meta.of(tensor), id(memory_key(tensor)), storage and (storage.base_layout, storage.owner)
 
 
 class _Watch:

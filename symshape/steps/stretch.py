@@ -31,7 +31,7 @@ from symshape.symbolic.intervals import Interval
 from symshape.symbolic.terms import Term
 from symshape.tensors import known, may_alias
 from symshape.tensors.placeholder import Meta, Placeholder, blank
-from symshape.tensors.tensor import GradTracked, Tracked, is_forgotten_view, layout_of, memory_key
+from symshape.tensors.tensor import GradTracked, Tracked, is_strideless_view, layout_of, memory_key
 
 _FIRST_SLOT = 2  # as keys, 0 and 1 are False and True
 _PLAIN = {Tensor, torch.nn.Parameter, GradTracked}
@@ -262,12 +262,12 @@ class Stretch:
         key, data, layout = memory_key(tensor), tensor, tensor.shape
         if type(tensor) is Tracked:
             storage = tensor._storage
-            home = self.scope.layout_from(storage.scope, storage.home)
-            self.require_padded(home.symbols | layout_of(tensor).symbols)
-            data, layout = storage.buffer, (layout_of(tensor), home, storage.tracks_grad)  # type: ignore[assignment]
+            base_layout = self.scope.layout_from(storage.scope, storage.base_layout)
+            self.require_padded(base_layout.symbols | layout_of(tensor).symbols)
+            data, layout = storage.buffer, (layout_of(tensor), base_layout, storage.tracks_grad)  # type: ignore[assignment]
         elif not self.is_lazy:
             layout = layout_of(tensor)  # type: ignore[assignment]
-        elif base is not None and is_forgotten_view(tensor):
+        elif base is not None and is_strideless_view(tensor):
             data, layout = base, layout_of(tensor)  # type: ignore[assignment]
         is_plain = type(key) is torch.UntypedStorage
         if is_plain and not self.is_lazy and (not key.resizable() or key.is_shared()):  # type: ignore[attr-defined]

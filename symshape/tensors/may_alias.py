@@ -96,8 +96,8 @@ def _spread(written: Hashable, links: dict[Storage, _Link]) -> None:
         else:
             truth = decide(to_term(is_view), CAUSE)
         if truth is not False:
-            home, _ = storage.current()
-            whole = dense(layout_of(source).sizes) if home.is_row_major else home
+            base, _ = storage.current()
+            whole = dense(layout_of(source).sizes) if base.is_row_major else base
             copy = wrap(storage, whole, source.dtype)
             _assign(*((source, copy) if written is storage else (copy, source)), truth)
             if paired is not None:

@@ -21,9 +21,9 @@ from symshape.runtime.numbers.symint import to_symint
 from symshape.runtime.numbers.wrappers import SymNumber
 from symshape.runtime.scope import Handle, Reentry, Scope
 from symshape.runtime.sizes import to_term, to_terms
-from symshape.tensors.forgotten import Replayed, replayed_view
 from symshape.tensors.padded.value import Padded
 from symshape.tensors.storage import Storage
+from symshape.tensors.strideless import Replayed, replayed_view
 
 _CHANNELS_LAST = {torch.channels_last: (0, 2, 3, 1), torch.channels_last_3d: (0, 2, 3, 4, 1)}
 
@@ -165,13 +165,13 @@ def wrap(storage: Storage, layout: Layout, dtype: torch.dtype) -> Tracked:
     return tensor
 
 
-def wrap_buffer(data: Tensor, home: Layout) -> Tracked:
-    """A tensor that owns ``data``, and has the dense layout ``home``."""
-    return wrap(Storage(data, home), home, data.dtype)
+def wrap_buffer(data: Tensor, base_layout: Layout) -> Tracked:
+    """A tensor that owns ``data``, and has the dense layout ``base_layout``."""
+    return wrap(Storage(data, base_layout), base_layout, data.dtype)
 
 
 def bind(tensor: Tracked, storage: Storage, layout: Layout) -> None:
-    if layout is storage.home and storage.scope is local.context.scope:  # type: ignore[union-attr]
+    if layout is storage.base_layout and storage.scope is local.context.scope:  # type: ignore[union-attr]
         scope, handles = storage.scope, None  # the storage has them
     else:
         scope = here().scope if layout.symbols else None
@@ -287,7 +287,7 @@ def memory_key(tensor: Tensor) -> Hashable:
     return tensor._storage.key if type(tensor) is Tracked else tensor.untyped_storage()
 
 
-def is_forgotten_view(tensor: Tensor) -> bool:
+def is_strideless_view(tensor: Tensor) -> bool:
     """Whether it is a plain view whose device has no strides, so that its own may be wrong."""
     return type(tensor) is not Tracked and _replayed(tensor) is not None
 
@@ -312,12 +312,12 @@ def _flipped(tensor: Tensor, data: Tensor) -> Tensor:
 def unwrap(tensor: Tensor) -> Padded:
     """The data of any tensor, padded to the capacities that hold now."""
     if type(tensor) is not Tracked:
-        if core.base_of(tensor) is None or not is_forgotten_view(tensor):
+        if core.base_of(tensor) is None or not is_strideless_view(tensor):
             return Padded(tensor, tensor.shape, tensor)
         tensor = tracked(tensor)
     storage, layout, scope = tensor._storage, tensor._layout, local.context.scope  # type: ignore[union-attr]
     data, dtype = storage.buffer, tensor.dtype
-    is_whole = layout is storage.home and storage.scope is scope and dtype is data.dtype
+    is_whole = layout is storage.base_layout and storage.scope is scope and dtype is data.dtype
     if not (is_whole and data.shape == scope.shapes.get(layout.sizes)):
         layout = layout_of(tensor)
         data = storage.read(layout, dtype)
@@ -336,7 +336,7 @@ def store(tensor: Tensor, data: Tensor) -> None:
 
 def fills_its_memory(tensor: Tensor) -> bool:
     if type(tensor) is Tracked:
-        return tensor._layout == tensor._storage.home
+        return tensor._layout == tensor._storage.base_layout
     if backend_of(tensor.device).has_strides and tensor.untyped_storage().nbytes() != tensor.nbytes:
         return False
     return core.base_of(tensor) is None

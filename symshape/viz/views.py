@@ -35,12 +35,12 @@ def draw_view(tensor: Tensor, **values: int) -> Figure:
     """
     if not isinstance(tensor, Tensor):
         raise TypeError(f"draw_view() takes a tensor, not {type(tensor).__name__}")
-    scope, symbolic, home, storage = placement(tensor)
-    chosen, caption = _choose(symbolic.symbols | home.symbols, values, scope)
-    layout, home = (mapped(x, lambda v: evaluate(v, chosen.__getitem__)) for x in (symbolic, home))
+    scope, symbolic, base, storage = placement(tensor)
+    chosen, caption = _choose(symbolic.symbols | base.symbols, values, scope)
+    layout, base = (mapped(x, lambda v: evaluate(v, chosen.__getitem__)) for x in (symbolic, base))
     used, room = (
         numel * storage.buffer.element_size() // tensor.element_size()
-        for numel in (home.numel, storage.buffer.numel())
+        for numel in (base.numel, storage.buffer.numel())
     )
     if max(used, room) > _MOST_CELLS:
         raise ValueError(f"a storage of {max(used, room):,} elements is too large to draw")
@@ -50,7 +50,7 @@ def draw_view(tensor: Tensor, **values: int) -> Figure:
     states[used:] = _PADDING
     labels = _labels(addresses, layout, counts) if len(states) <= _MOST_LABELS else {}
     titles = [spelled(symbolic), *caption]
-    return _draw(states, labels, _columns(layout, home, len(states)), titles)
+    return _draw(states, labels, _columns(layout, base, len(states)), titles)
 
 
 def _choose(
@@ -97,10 +97,10 @@ def _labels(addresses: np.ndarray, layout: Layout, counts: np.ndarray) -> dict[i
     }
 
 
-def _columns(layout: Layout, home: Layout, cells: int) -> int:
+def _columns(layout: Layout, base: Layout, cells: int) -> int:
     """A row as long as a stride makes the view's pattern line up."""
     longest = max(32, 4 * math.isqrt(cells))
-    strides = [n for n in (*home.strides, *layout.strides) if 2 < n <= longest]
+    strides = [n for n in (*base.strides, *layout.strides) if 2 < n <= longest]
     columns = max(strides, default=min(cells, 16) or 1)
     return columns * math.ceil(cells / columns / max(16, 2 * math.isqrt(cells)) or 1)
 

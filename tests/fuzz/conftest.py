@@ -16,7 +16,7 @@ def nan_in_padding(monkeypatch):
 
     def poison(storage, buffer):
         if buffer.is_floating_point():
-            sizes = here().scope.layout_from(storage.scope, storage.home).sizes
+            sizes = here().scope.layout_from(storage.scope, storage.base_layout).sizes
             buffer = Padded(buffer, sizes).filled(math.nan)
         slot.__set__(storage, buffer)
 

@@ -29,8 +29,8 @@ def plain_alias(tensor: Tensor, cause: str, reads_data: bool = False) -> Tensor:
         sync(cause, on_host=True)
     storage = tensor._storage
     true_value: Func = peek if reads_data else functools.partial(read, cause=cause)
-    home = mapped(storage.current()[0], true_value)
+    base = mapped(storage.current()[0], true_value)
     layout = mapped(layout_of(tensor), true_value)
     with untracked():
         known.forget(tensor)
-        return storage.as_plain_memory(home).as_strided(layout.sizes, layout.strides, layout.offset)
+        return storage.as_plain_memory(base).as_strided(layout.sizes, layout.strides, layout.offset)

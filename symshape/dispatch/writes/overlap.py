@@ -56,9 +56,9 @@ def _at_capacity(tensor: Tensor, view: Layout) -> Layout | None:
     """A view's static window on the padded buffer: what is apart there is apart at every size."""
     if type(tensor) is not Tracked:
         return None if view.symbols else view
-    home, buffer = tensor._storage.current()
-    near = facts(home.symbols | view.symbols)
-    return access.window(home, tuple(buffer.shape), view, capacities_of(view.sizes), near)
+    base, buffer = tensor._storage.current()
+    near = facts(base.symbols | view.symbols)
+    return access.window(base, tuple(buffer.shape), view, capacities_of(view.sizes), near)
 
 
 def _refuse(tensor: Tensor, target: Layout, source: Layout | None, message: str) -> None:

@@ -21,7 +21,7 @@ from symshape.ops._kit.true_size import plain_copy
 from symshape.runtime.context import is_tracking, untracked
 from symshape.runtime.pending import read_checks
 from symshape.runtime.syncs import sync
-from symshape.tensors.tensor import Reentrant, Tracked, is_forgotten_view, layout_of, unwrap
+from symshape.tensors.tensor import Reentrant, Tracked, is_strideless_view, layout_of, unwrap
 
 # Functions whose effects cannot be taken back, with the positions of what they write to.
 _COMMITTING = {
@@ -135,7 +135,7 @@ def to_host(func: Func, data: Argument, *args: Argument, **kwargs: Argument) -> 
 
 
 def _is_ours(value: object) -> bool:
-    return isinstance(value, Reentrant) or (type(value) is Tensor and is_forgotten_view(value))
+    return isinstance(value, Reentrant) or (type(value) is Tensor and is_strideless_view(value))
 
 
 @hook("torch_xla.distributed.spmd.xla_sharded_tensor", "no_dispatch")

@@ -19,7 +19,7 @@ from symshape.symbolic.terms import Dim
 from symshape.tensors.padded.compact import take_rows, unravel
 from symshape.tensors.padded.value import Padded, along, derived_from, fit
 
-_Access = Callable[[Layout, Layout], Tensor]  # of a home and a view
+_Access = Callable[[Layout, Layout], Tensor]  # of a base layout and a view
 
 _MOVES: dict[str, Callable[..., Tensor]] = {
     "reshape": Tensor.reshape,
@@ -53,14 +53,14 @@ def _shaped(data: Tensor, shape: Sequence[int]) -> Tensor:
     return data if data.shape == tuple(shape) else data.reshape(shape)
 
 
-def _window(home: Layout, buffer: Tensor, view: Layout, shape: tuple[int, ...]) -> Layout | None:
-    symbols = home.symbols | view.symbols
+def _window(base: Layout, buffer: Tensor, view: Layout, shape: tuple[int, ...]) -> Layout | None:
+    symbols = base.symbols | view.symbols
     if not symbols:
         return view
     scope = here().scope
     if all(scope.variables[name].exact for name in symbols):
         return mapped(view, scope.on_host)
-    return access.window(home, tuple(buffer.shape), view, shape, scope.near(symbols))
+    return access.window(base, tuple(buffer.shape), view, shape, scope.near(symbols))
 
 
 def _write_cut(ordered: Tensor, window: Layout, cut: Cut, value: Tensor) -> Tensor:
@@ -99,8 +99,8 @@ def addresses(view: Layout, shape: tuple[int, ...], where: torch.device) -> Tens
 class _Rows:
     """A view as rows of the buffer, found by computing their addresses."""
 
-    def __init__(self, home: Layout, buffer: Tensor, view: Layout, shape: tuple[int, ...]) -> None:
-        inner = access.row_dims(home, view)
+    def __init__(self, base: Layout, buffer: Tensor, view: Layout, shape: tuple[int, ...]) -> None:
+        inner = access.row_dims(base, view)
         outer = [dim for dim in range(len(shape)) if dim not in inner]
         self.width = width = math.prod(shape[dim] for dim in inner)
         self.order = (*outer, *inner)
@@ -109,10 +109,10 @@ class _Rows:
         strides = tuple(0 if view.sizes[dim] == 1 else view.strides[dim] // width for dim in outer)
         starts = Layout(sizes, strides, view.offset // width)
         rows = addresses(starts, tuple(self.shape[: len(outer)]), buffer.device)
-        *lengths, last = access.block_lengths(home, home.sizes)
+        *lengths, last = access.block_lengths(base, base.sizes)
         if lengths:  # step over the padding between blocks
             true = [on_device(length, buffer.device) for length in (*lengths, last // width)]
-            *padded, padded_last = access.block_lengths(home, tuple(buffer.shape))
+            *padded, padded_last = access.block_lengths(base, tuple(buffer.shape))
             units = dense((*padded, padded_last // width)).strides
             *outer_places, rows = unravel(rows, true)
             rows = sum((at * unit for at, unit in zip(outer_places, units)), rows)
@@ -131,30 +131,30 @@ class _Rows:
         return table.index_put((rows,), value)[:count].reshape(ordered.shape)
 
 
-def _gathered(home: Layout, buffer: Tensor, view: Layout, shape: tuple[int, ...]) -> Tensor:
-    return _Rows(home, buffer, view, shape).read(_permuted(buffer, dense_order(home) or ()))
+def _gathered(base: Layout, buffer: Tensor, view: Layout, shape: tuple[int, ...]) -> Tensor:
+    return _Rows(base, buffer, view, shape).read(_permuted(buffer, dense_order(base) or ()))
 
 
-def _gathered_once(home: Layout, buffer: Tensor, view: Layout, shape: tuple[int, ...]) -> Tensor:
-    cache, key = derived_from(buffer, view), (home, view, shape)
+def _gathered_once(base: Layout, buffer: Tensor, view: Layout, shape: tuple[int, ...]) -> Tensor:
+    cache, key = derived_from(buffer, view), (base, view, shape)
     if key not in cache:
-        cache[key] = _gathered(home, buffer, view, shape)
+        cache[key] = _gathered(base, buffer, view, shape)
     return cache[key]
 
 
-def _by_cases(home: Layout, view: Layout, where: torch.device, run: _Access) -> Tensor:
-    """For a home that forks. Its buffer is the same on both sides, and only addresses differ."""
-    fork = home.fork
+def _by_cases(base: Layout, view: Layout, where: torch.device, run: _Access) -> Tensor:
+    """For a base layout that forks. Only addresses differ between its sides, not the buffer."""
+    fork = base.fork
     assert fork is not None
 
     def side(truth: bool) -> Tensor:
-        return run(branch(home, fork, truth), branch(view, fork, truth))
+        return run(branch(base, fork, truth), branch(view, fork, truth))
 
     truth = on_device(fork, where)
     return torch.where(truth, side(True), side(False)) if isinstance(truth, Tensor) else side(truth)
 
 
-def read(home: Layout, buffer: Tensor, view: Layout, is_shared: bool = False) -> Tensor:
+def read(base: Layout, buffer: Tensor, view: Layout, is_shared: bool = False) -> Tensor:
     """The padded entries of ``view``. They may share memory with ``buffer``.
 
     If ``is_shared``, all who read this view of this buffer share one gather.
@@ -162,35 +162,35 @@ def read(home: Layout, buffer: Tensor, view: Layout, is_shared: bool = False) ->
     shape = reserve(view.sizes, buffer.dtype)
     if 0 in shape or not buffer.numel():
         return buffer.new_zeros(shape)
-    if home.fork is not None:
-        return _by_cases(home, view, buffer.device, lambda h, v: read(h, buffer, v, is_shared))
-    window = _window(home, buffer, view, shape)
-    moves = cuts.moves(home, buffer.shape, window) if window else None
+    if base.fork is not None:
+        return _by_cases(base, view, buffer.device, lambda h, v: read(h, buffer, v, is_shared))
+    window = _window(base, buffer, view, shape)
+    moves = cuts.moves(base, buffer.shape, window) if window else None
     if moves is None:
         gather = _gathered_once if is_shared and view.is_dynamic else _gathered
-        return gather(home, buffer, view, shape)
+        return gather(base, buffer, view, shape)
     ops = moves_on(buffer.device)
     for name, arguments in moves:
         buffer = ops[name](buffer, *arguments)
     return buffer
 
 
-def write(home: Layout, buffer: Tensor, view: Layout, value: Tensor) -> Tensor:
+def write(base: Layout, buffer: Tensor, view: Layout, value: Tensor) -> Tensor:
     """A new buffer, in which the valid entries of ``view`` are those of the padded ``value``."""
     if not value.numel() or not buffer.numel():
         return buffer
-    if home.fork is not None:
-        return _by_cases(home, view, buffer.device, lambda h, v: write(h, buffer, v, value))
-    order, shape = dense_order(home) or (), tuple(value.shape)
+    if base.fork is not None:
+        return _by_cases(base, view, buffer.device, lambda h, v: write(h, buffer, v, value))
+    order, shape = dense_order(base) or (), tuple(value.shape)
     ordered = _permuted(buffer, order)
-    window = _window(home, buffer, view, shape)
+    window = _window(base, buffer, view, shape)
     if window and (cut := cuts.cut(window, buffer.numel())):
         padded = Padded(value, view.sizes)
         if padded.padding() is not None:
-            value = padded.filled(read(home, buffer, view))
+            value = padded.filled(read(base, buffer, view))
         ordered = _write_cut(ordered, window, cut, value)
     else:
-        ordered = _Rows(home, buffer, view, shape).write(ordered, value)
+        ordered = _Rows(base, buffer, view, shape).write(ordered, value)
     return _permuted(ordered, inverse(order))
 
 
@@ -199,5 +199,5 @@ def reshape(x: Padded, sizes: Iterable[Dim]) -> Padded:
     sizes = tuple(sizes)
     if sizes == x.sizes:
         return x
-    home = dense(x.sizes)
-    return Padded(read(home, fit(x.data, capacities_of(x.sizes)), dense(sizes)), sizes)
+    base = dense(x.sizes)
+    return Padded(read(base, fit(x.data, capacities_of(x.sizes)), dense(sizes)), sizes)

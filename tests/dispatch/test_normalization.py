@@ -11,11 +11,11 @@ import torch.nn.functional as F
 
 import symshape.ops  # noqa: F401
 from symshape._compat import signatures
-from symshape.dispatch import spellings
+from symshape.dispatch import normalization
 from symshape.dispatch.registry import FUNCTIONS, REGISTRY
 from tests.ops.support import Case, check, table
 
-ALIASES = {proper: alias for alias, proper in spellings.NUMPY_NAMES.items()}
+ALIASES = {proper: alias for alias, proper in normalization.NUMPY_NAMES.items()}
 
 
 def calls(signature, least):
@@ -78,7 +78,7 @@ def test_function_handlers_take_every_spelling_of_every_overload():
             for args, kwargs in calls(signature, int(inspect.ismethoddescriptor(func))):
                 aliased = {ALIASES.get(name, name): value for name, value in kwargs.items()}
                 for named in (kwargs, *[aliased] * (len(aliased) == len(kwargs))):
-                    able, *call = spellings.spelt(func, handlers, args, named)
+                    able, *call = normalization.normalized(func, handlers, args, named)
                     assert sorted([*call[0], *call[1].values()]) == sorted([*args, *kwargs])
                     found = [] if able == handlers else [f"cannot take {call}"]
                     for handler in able:
@@ -140,9 +140,11 @@ def test_all_that_python_functions_pass_or_forget_reaches_their_handlers():
             forgotten[func] = name
             keywords.append(name)
         for handler in FUNCTIONS.get(func, ()):
-            assert spellings.takes(inspect.signature(handler), len(call.args) - 1, keywords), func
+            assert normalization.takes(inspect.signature(handler), len(call.args) - 1, keywords), (
+                func
+            )
     assert F.l1_loss in forgotten or torch.__version__ > "2.14"
-    assert forgotten.items() <= spellings.FORGOTTEN.items()
+    assert forgotten.items() <= normalization.OMITTED.items()
 
 
 def chain_into(x, w):

@@ -32,14 +32,14 @@ NUMPY_NAMES = {
 }
 
 # What these functions leave out when they hand their arguments to a function mode.
-FORGOTTEN: dict[Func, str] = {
+OMITTED: dict[Func, str] = {
     F.l1_loss: "weight",
     torch.chain_matmul: "out",
     Tensor.dim_order: "ambiguity_check",
 }
 
 
-class Spelling(NamedTuple):
+class Normalizer(NamedTuple):
     """What to do with every call that has so many positional arguments, and these keywords."""
 
     handlers: tuple[Func, ...]  # those that can take it
@@ -82,7 +82,7 @@ def _proper_names(signature: Signature, keywords: Sequence[str]) -> dict[str, st
 
 
 @functools.lru_cache(maxsize=4096)
-def _spelling(func: Func, handlers: tuple[Func, ...], count: int, *keywords: str) -> Spelling:
+def _normalizer(func: Func, handlers: tuple[Func, ...], count: int, *keywords: str) -> Normalizer:
     outs = {name: name for name in keywords if name == "out"}
     inputs = [name for name in keywords if name != "out"]
     overloads = [  # those of `to` in Python are not its op's
@@ -99,7 +99,7 @@ def _spelling(func: Func, handlers: tuple[Func, ...], count: int, *keywords: str
             moved.append(kept.pop(parameter.name))
     count, kept = count + len(moved), kept | outs
     able = [h for h in handlers if takes(inspect.signature(h), 1 + count, list(kept))]
-    return Spelling(tuple(able), tuple(moved), kept, _integers(overloads, count, list(kept)))
+    return Normalizer(tuple(able), tuple(moved), kept, _integers(overloads, count, list(kept)))
 
 
 def _integers(overloads: list[Signature], count: int, keywords: list[str]) -> dict[int | str, bool]:
@@ -117,21 +117,21 @@ def _integers(overloads: list[Signature], count: int, keywords: list[str]) -> di
     }
 
 
-def spelt(
+def normalized(
     func: Func, handlers: tuple[Func, ...], args: Args, kwargs: Kwargs
 ) -> tuple[tuple[Func, ...], Args, Kwargs]:
     """Those of ``handlers`` that can take this call, and its arguments as they expect them."""
     if kwargs and kwargs.get("out", ...) is None:
         kwargs = {name: value for name, value in kwargs.items() if name != "out"}
-    spelling = _spelling(func, handlers, len(args), *kwargs)
-    if kwargs or spelling.whole:
-        args, kwargs = spelling.apply(args, kwargs)
-    return spelling.handlers, args, kwargs
+    normalizer = _normalizer(func, handlers, len(args), *kwargs)
+    if kwargs or normalizer.whole:
+        args, kwargs = normalizer.apply(args, kwargs)
+    return normalizer.handlers, args, kwargs
 
 
-def with_forgotten(func: Func, kwargs: Kwargs) -> Kwargs:
+def with_omitted(func: Func, kwargs: Kwargs) -> Kwargs:
     """``kwargs`` and the argument that ``func`` left out, which its frame still has."""
-    name, frame = FORGOTTEN[func], sys._getframe()
+    name, frame = OMITTED[func], sys._getframe()
     while frame.f_back and frame.f_code is not func.__code__:
         frame = frame.f_back
     if frame.f_code is not func.__code__ or name not in frame.f_locals:
