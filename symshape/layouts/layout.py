@@ -187,14 +187,19 @@ def assuming_sizes(facts: Facts, sizes: Sequence[Dim], at_least: int) -> Facts:
 
 
 @memoised
-def is_ordered(layout: Layout, order: tuple[int, ...], facts: Facts) -> Condition:
-    """Whether the layout is dense in ``order``, in the general case of sizes above 1."""
+def is_ordered(
+    layout: Layout, order: tuple[int, ...], facts: Facts, at_least: int = 2
+) -> Condition:
+    """Whether the layout is dense in ``order``, in the case of sizes ``at_least`` so large."""
     if 0 in layout.sizes:
         return True
-    facts = assuming_sizes(facts, layout.sizes, 2)
+    facts = assuming_sizes(facts, layout.sizes, at_least)
     if layout.fork is not None:
         found = terms.any_of(
-            *(terms.all_of(when, is_ordered(case, order, facts)) for when, case in cases(layout))
+            *(
+                terms.all_of(when, is_ordered(case, order, facts, at_least))
+                for when, case in cases(layout)
+            )
         )
         return found if (answer := prover.decide(found, facts)) is None else answer
     entries = zip(layout.sizes, layout.strides, dense(layout.sizes, order).strides)

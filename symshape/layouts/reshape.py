@@ -124,10 +124,10 @@ def copy_or_view(judge: Judge, layout: Layout, sizes: Sizes) -> CopyOrView | Non
     return CopyOrView(dense(sizes, by_cases(layout, orders.get)), is_view)
 
 
-def may_be_view(judge: Judge, layout: Layout, sizes: Sizes) -> bool:
-    """Whether there might be such a view for some sizes above 1."""
+def may_be_view(judge: Judge, layout: Layout, sizes: Sizes, at_least: int = 2) -> bool:
+    """Whether there might be such a view for some sizes that are ``at_least`` so large."""
     facts = judge.facts(layout.symbols | terms.symbols_of(sizes))
-    facts = assuming_sizes(facts, layout.sizes + sizes, 2)
+    facts = assuming_sizes(facts, layout.sizes + sizes, at_least)
     return _restride(layout, sizes, facts, hopeful=True) is not None
 
 

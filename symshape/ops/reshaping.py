@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
@@ -13,15 +13,16 @@ from symshape._compat.transforms import innermost, is_transformed, is_wrapper
 from symshape.dispatch.modes import watched
 from symshape.dispatch.registry import function
 from symshape.layouts import reshape, views
-from symshape.layouts.layout import Sizes, dense, is_ordered
+from symshape.layouts.layout import Layout, Sizes, dense, is_ordered
 from symshape.ops._kit.numbers import number
 from symshape.runtime import judge
-from symshape.runtime.context import untracked
+from symshape.runtime.context import here, untracked
 from symshape.runtime.numbers.symint import to_symints
 from symshape.runtime.numbers.wrappers import SYMBOLIC
 from symshape.runtime.sizes import Size, to_terms
-from symshape.symbolic.terms import product
+from symshape.symbolic.terms import Condition, Term, any_of, eq, product
 from symshape.tensors import may_alias
+from symshape.tensors.pairs import CAUSE
 from symshape.tensors.tensor import (
     Tracked,
     contiguity,
@@ -45,9 +46,38 @@ def _reshaped(x: Tensor, sizes: Sequence[Size]) -> Tensor:
         is_view = reshape.may_be_view(judge, layout, wanted) and bool(
             reshape.view_at_these_sizes(judge, layout, wanted, "reshape")
         )
+    shape = to_symints(wanted)
+
+    def is_view_now(source: Layout) -> bool:
+        return bool(reshape.view_at_these_sizes(judge, source, to_terms(shape), CAUSE))
+
     if is_view:
-        return x.view(to_symints(wanted))
-    return aten._unsafe_view.default(_copied(x), to_symints(wanted))
+        return x.view(shape)
+    may_be = type(x) is Tracked and layout.fork is None
+    may_be = may_be and reshape.may_be_view(judge, layout, wanted, at_least=1)
+    if may_be and _has_a_one(layout) and is_view_now(layout):
+        return x.view(shape)
+    copy = aten._unsafe_view.default(x.clone(memory_format=torch.contiguous_format), shape)
+    return _linked(copy, x, is_view_now) if may_be and _is_open(x, wanted) else copy
+
+
+def _has_a_one(layout: Layout) -> bool:
+    """Among sizes that ``auto`` made. They seldom are, so that is a step of its own."""
+    ones = (eq(n, 1) for n in layout.sizes if type(n) is Term)
+    return here().scope.is_auto(layout.symbols) and judge.decide(any_of(*ones), "reshape")
+
+
+def _is_open(x: Tensor, sizes: Sizes) -> bool:
+    layout = layout_of(x)
+    return not here().scope.is_auto(layout.symbols) or reshape.may_be_view(judge, layout, sizes)
+
+
+def _linked(copy: Tensor, x: Argument, is_view: Callable[[Layout], bool]) -> Tensor:
+    with untracked():
+        may_alias.link(copy, x, is_view)
+    if not is_transformed():
+        may_alias.pair(copy, x)
+    return copy
 
 
 def _cannot_link(x: Tensor) -> bool:
@@ -66,14 +96,6 @@ def _reshaped_by_cases(x: Tensor, sizes: Sizes) -> Tensor | None:
     return copy
 
 
-def _copied(x: Tensor, memory_format: torch.memory_format = torch.contiguous_format) -> Tensor:
-    copy = x.clone(memory_format=memory_format)
-    if type(x) is Tracked and isinstance(is_view := contiguity(x, memory_format), torch.SymBool):
-        with untracked():
-            may_alias.link(copy, x, is_view)
-    return copy
-
-
 @function(Tensor.contiguous)
 def contiguous(
     func: Func, x: Tensor, memory_format: torch.memory_format = torch.contiguous_format
@@ -86,7 +108,18 @@ def contiguous(
     if (is_so := is_ordered(layout, order, judge.facts(layout.symbols))) is True:
         return x
     if type(x) is Tracked and layout.fork is None:
-        return _copied(x, memory_format)
+
+        def is_dense(source: Layout) -> Condition:
+            return is_ordered(source, order, judge.facts(source.symbols), at_least=1)
+
+        if is_dense(layout) is not False and _has_a_one(layout):
+            return (
+                x if judge.decide(is_dense(layout), CAUSE) else x.clone(memory_format=memory_format)
+            )
+        copy = x.clone(memory_format=memory_format)
+        if (is_so if here().scope.is_auto(layout.symbols) else is_dense(layout)) is False:
+            return copy
+        return _linked(copy, x, lambda source: judge.decide(is_dense(source), CAUSE))
     is_row_major = memory_format is torch.contiguous_format
     if is_row_major and (linked := _reshaped_by_cases(x, layout.sizes)) is not None:
         return linked

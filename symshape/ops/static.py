@@ -46,7 +46,7 @@ def untouched(func: Func, x: Argument, /, *others: Argument, **numbers: Argument
             or not _NUMBERS.issuperset(map(type, numbers.values()))
             or type(core.innermost_dispatch_mode()) is not DispatchMode
             or (backend.compiles_per_shape and not context.has_accelerator)
-            or (twin and (rollback.is_needed() or may_alias.has_links()))
+            or (twin and (rollback.is_needed() or may_alias.is_linked(x)))
         ):
             return NotImplemented
         if twin:

@@ -7,6 +7,7 @@ import dataclasses
 import functools
 import threading
 from collections.abc import Callable, Hashable, Iterator, Sequence
+from types import FrameType
 from typing import Any, Protocol
 
 import torch
@@ -47,6 +48,9 @@ class Engine(Protocol):
 
     def unseen(self, tensors: Sequence[Tensor]) -> contextlib.AbstractContextManager[None]:
         """``aside`` for an op that passed no function mode, and so is under way already."""
+
+    def as_size(self, number: int, frame: FrameType) -> int | torch.SymInt:
+        """The size that ``auto`` knows an operand of the program's to be, or else the number."""
 
     def call(self, func: Func, args: Args, kwargs: Kwargs) -> Result:
         """Make a call of symshape's own a part of the stretch."""

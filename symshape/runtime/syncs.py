@@ -12,6 +12,7 @@ from symshape.runtime.log import remedies
 from symshape.runtime.log.records import RecompileRecord, SyncRecord
 from symshape.runtime.log.source import called_for_bookkeeping
 from symshape.runtime.pending import Pending, read_checks
+from symshape.runtime.shown import Shown
 from symshape.runtime.sizes import Scalar, fetch, is_free_to_read, is_on_host
 from symshape.symbolic.terms import Condition, Term
 
@@ -79,6 +80,8 @@ def read(value: Scalar, cause: str) -> Argument:
         if low == high:
             return low
         sync(cause, value.symbols, is_on_host(value), is_routine=value.kind is bool)
+    elif cause == "len()":
+        scope.state[Shown].add(value)
     note_constant(value, cause)
     return peek(value)
 

@@ -20,7 +20,7 @@ from symshape.runtime.context import active, here
 from symshape.runtime.log.records import Variable
 from symshape.runtime.log.source import Site, user_site
 from symshape.runtime.options import Options
-from symshape.steps.auto import promotion
+from symshape.steps.auto import arrivals
 from symshape.steps.blocks import step_block
 from symshape.steps.tape import Tape
 
@@ -140,7 +140,7 @@ class Captured:
     @compiling.only_graphs
     def __call__(self, *args: Argument, **kwargs: Argument) -> Result:
         try:
-            with promotion.restoring_arguments(), self._block():
+            with arrivals.restoring_arguments(), self._block():
                 context = here()
                 result = self._function(*args, **kwargs)
             if context.has_accelerator and not active() and xla.is_in_use():

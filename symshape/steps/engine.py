@@ -212,6 +212,12 @@ class Engine(Suspensions, TorchFunctionMode):
             self.abandon(node.cause)
         return result
 
+    def as_size(self, number: int, frame: FrameType) -> int | torch.SymInt:
+        if self.watcher is None or not self.context.options.auto:
+            return number
+        with self.working():
+            return self.watcher.as_size(number, frame)
+
     def look(self, func: Func, args: Args, kwargs: Kwargs, frame: FrameType | None) -> Look | None:
         if self.watcher is None or frame is None:
             return None

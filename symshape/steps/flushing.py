@@ -18,7 +18,7 @@ from symshape.dispatch.writes.rollback import OldGradient
 from symshape.runtime.context import Context
 from symshape.runtime.pending import Pending
 from symshape.steps import following, history
-from symshape.steps.auto import promotion
+from symshape.steps.auto import arrivals
 from symshape.steps.calls import Number, tracking
 from symshape.steps.graphs import Values, interpret
 from symshape.steps.memory import cloned
@@ -211,7 +211,7 @@ def _finished(
         exchange(placeholder, tensor)
         tensor = placeholder
     if type(tensor) is Tensor and stretch.scope.options.auto:
-        promotion.made[tensor] = None
+        arrivals.made[tensor] = None
     if slot in flush.histories and tensor.grad_fn is None:
         maker.with_history(tensor, flush.histories[slot])
     elif meta.is_leaf and meta.requires_grad and not tensor.requires_grad:

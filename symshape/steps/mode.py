@@ -21,7 +21,7 @@ from symshape.dispatch.block import opened
 from symshape.runtime.context import Context
 from symshape.runtime.pending import Pending, read_checks
 from symshape.steps import callbacks, flushing
-from symshape.steps.auto import promotion
+from symshape.steps.auto import arrivals, growth
 from symshape.steps.auto.watcher import named_devices
 from symshape.steps.engine import MISSED, Engine
 from symshape.steps.recording import sets_grads
@@ -224,7 +224,7 @@ def _grad(mode: StepMode, func: Func, args: Args, kwargs: Kwargs, frame: FrameTy
         with core.no_functions():
             grad = mode.stretch.grad_of(x) if mode.stretch else func(x)
     if type(grad) is Tensor and mode.watcher and type(x) is not torch.nn.Parameter:
-        promotion.made[grad] = None
+        arrivals.made[grad] = None
     return grad
 
 
@@ -358,9 +358,9 @@ def _growing(mode: StepMode, func: Func, args: Args, kwargs: Kwargs, frame: Fram
     result = mode.compute(func, args, kwargs, frame)
     if mode.watcher and mode.context.options.auto and "out" not in kwargs:
         with mode.working():
-            dims, sizes = promotion.new_sizes(result, tensors_in(args))
+            dims, sizes = growth.new_sizes(result, tensors_in(args))
         if dims:
-            return mode.call(promotion.regrown, (result, sizes), {"dims": dims}, frame)
+            return mode.call(growth.regrown, (result, sizes), {"dims": dims}, frame)
     return result
 
 

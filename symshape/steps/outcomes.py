@@ -127,7 +127,7 @@ class Describer:
         tensors = [*live.values(), *(stretch.inputs[slot] for slot in stretch.versions)]
         if any(isinstance(x, Opaque) and x.is_running for x in stretch.inputs.values()):
             raise Unfollowable("it needs data in the midst of a backward")
-        if may_alias.has_links() and any(map(may_alias.is_linked, tensors)):
+        if not (may_alias.linked() - stretch.linked).isdisjoint(map(memory_key, tensors)):
             raise Unfollowable("a result is a view at some sizes and a copy at others")
         whole = (x for x in tensors if not x.is_floating_point())
         if not request.ends_step and any(map(known.has_symbols, whole)):

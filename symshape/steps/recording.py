@@ -64,6 +64,7 @@ class Recorder:
     def __init__(self, stretch: Stretch, context: Context) -> None:
         self.stretch, self.context = stretch, context
         self.log = OpLog(stretch.scope, stretch.device)
+        self.log.link(*stretch.linked)
         self.slots = WeakIdKeyDictionary()  # of results
         self.origins: dict[int, Origin] = {}
         self.holders: dict[int, Ref | weakref.ref[Any]] = {}  # of a result's data: its storage

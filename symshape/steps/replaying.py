@@ -24,7 +24,7 @@ from symshape.steps.memory import cloned
 from symshape.steps.recording import Recorder
 from symshape.steps.stretch import Stretch
 from symshape.steps.tape import Kind, Node
-from symshape.tensors import known
+from symshape.tensors import known, may_alias
 from symshape.tensors.placeholder import blank, exchange
 
 
@@ -198,6 +198,7 @@ class _Replay:
         if (placeholder := self.live.get(slot)) is not None:
             exchange(placeholder, value)
             self.recorder.log.rename(value, placeholder)
+            may_alias.rename(value, placeholder)
             value = placeholder
         self.tensors[slot] = value
         self.recorder.adopt(slot, value, node.call, position, given)  # type: ignore[arg-type]

@@ -81,7 +81,7 @@ class Stretch:
         self._terms: dict[Term, Argument] = {}
         self.handles: list[Handle] = []
         self.witnesses: dict[int, Hashable] | None = None  # of memories, while it is suspended
-        self._has_links = may_alias.has_links()
+        self.linked = may_alias.linked()  # a write to one of these is repeated on another
         self.backwards = 0
         self.has_update = False  # an optimizer's step is among its calls
         self.verified: set[str] = set()  # symbols that were within their guessed capacities
@@ -103,6 +103,7 @@ class Stretch:
             table.clear()
         self.results.clear()
         self.handles.clear()
+        self.linked.clear()
         self.shapes.clear()
 
     def drop_objects(self) -> None:
@@ -231,13 +232,12 @@ class Stretch:
         # A view that was made with gradients off claims to need them, and is a leaf.
         if takes_grad and (core.node_of(tensor) or (base is not None and base.requires_grad)):
             raise Unfollowable("it takes a tensor with a gradient history from before the stretch")
-        if self._has_links and may_alias.is_linked(tensor):
-            raise Unfollowable("it takes a tensor that may be a view of another")
         tensor = self._copied(tensor) if is_hosts else tensor
         memory, layout = self._memory_of(tensor, base)
         memory.users.append(slot := self.add(tensor))
         self.versions[slot] = core.version(tensor)
         key = memory.number, layout, dtype, is_hosts, takes_grad, tensor.is_inference()
+        key = (key, "linked") if memory.key in self.linked else key  # type: ignore[assignment]
         if dtype.is_floating_point or dtype.is_complex or is_hosts:
             return key
         if known.has_symbols(tensor):

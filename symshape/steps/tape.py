@@ -14,7 +14,7 @@ from symshape.layouts.layout import Layout
 from symshape.runtime.journal import Change
 from symshape.runtime.log.records import Event, RecompileRecord
 from symshape.runtime.pending import Failure
-from symshape.steps.auto.promotion import Binding
+from symshape.steps.auto.symbols import Binding
 from symshape.steps.auto.watcher import Seen
 from symshape.steps.calls import Call, Slot
 from symshape.steps.ops import HostOp, Ref

@@ -15,7 +15,7 @@ from symshape.ops._kit.true_size import plain_copy
 from symshape.runtime.context import local
 from symshape.runtime.pending import Pending
 from symshape.steps import functions, mode
-from symshape.steps.auto import promotion
+from symshape.steps.auto import arrivals
 from symshape.steps.mode import StepMode
 from symshape.tensors.placeholder import realize
 from symshape.tensors.tensor import Tracked
@@ -88,7 +88,7 @@ def _trace(original: Func, *args: Argument, **kwargs: Argument) -> Result:
 @hook("torch.utils", "swap_tensors")
 def _swap(original: Func, *args: Tensor) -> None:
     """torch refuses a tensor to which there are weak references."""
-    _on_any_tensor(lambda *tensors: [promotion.made.pop(x, None) for x in tensors], *args)
+    _on_any_tensor(lambda *tensors: [arrivals.made.pop(x, None) for x in tensors], *args)
     original(*args)
 
 

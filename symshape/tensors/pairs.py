@@ -1,4 +1,4 @@
-"""Autograd's side of a copy that eager makes as a view in some cases of a layout that forks.
+"""Autograd's side of a copy that eager makes as a view at some sizes.
 
 A view shares its base's version and history, and a copy does not. Autograd updates both only after
 a write has been dispatched, so the other tensor catches up when the call returns.
@@ -7,6 +7,8 @@ a write has been dispatched, so the other tensor catches up when the call return
 from __future__ import annotations
 
 import threading
+import weakref
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -17,40 +19,48 @@ from symshape._compat import core
 from symshape._compat.names import aten
 from symshape._compat.transforms import in_forward_ad
 from symshape.runtime.context import refusal
-from symshape.runtime.sizes import to_term
-from symshape.runtime.syncs import decide
 from symshape.tensors.storage import Storage
-from symshape.tensors.tensor import Tracked, bind, layout_of
+from symshape.tensors.tensor import Tracked
 
 CAUSE = "a write to what may be a view"
 
 
 class Pair:
-    """A copy and its source. As with a view, the copy alone keeps the source's history alive."""
+    """A copy and its source's base. Only one that ``lasts`` keeps the base's history alive."""
 
     def __init__(
-        self, copy: Tracked, source: Tracked, is_view: torch.SymBool, is_generally: bool
+        self, copy: Tracked, source: Tracked, is_generally: bool | None, lasts: bool
     ) -> None:
-        self.is_view, self.is_generally = is_view, is_generally
-        self.layout, self.sizes, self.strides = copy._layout, copy.shape, copy.stride()
+        self.is_generally, self.layout = is_generally, copy._layout
+        self.places = [(x.shape, x.stride(), x.storage_offset()) for x in (copy, source)]
         self.versions = copy.detach(), source.detach()
-        bind(self.versions[0], source._storage, layout_of(source))  # type: ignore[arg-type]
-        alias = self.versions[1]
-        if torch.is_grad_enabled():
-            alias = aten.alias.default(source)
-            core.allow_writes_as_for(alias, aten.alias.default(copy))
-        self.sources = WeakIdKeyDictionary({copy: alias})
+        for counter in self.versions:
+            del counter._storage  # type: ignore[attr-defined]
+        base = source if (found := core.base_of(source)) is None else found
+        self.ends, self.lasts = (weakref.ref(base),) * 2, lasts
+        self.follow(copy)
 
-    def note_write(self, storage: Storage, to_source: bool) -> None:
+    def follow(self, copy: Tensor) -> None:
+        """This object is the copy from now on."""
+        self.ends = weakref.ref(copy), self.ends[1]
+        self.held = WeakIdKeyDictionary({copy: self.ends[1]()}) if self.lasts else None
+
+    def note_write(self, storage: Storage, to_source: bool, is_view: Callable[[], bool]) -> None:
         """``storage`` is the copy's. If the program rebound the copy, it has no history to mend."""
-        ends = next((ends for ends in self.sources.items() if ends[0]._storage is storage), None)
+        copy, base = (end() for end in self.ends)
+        ends = None
+        if type(copy) is Tracked and base is not None and copy._storage is storage:
+            ends = copy, base
+            for end in ends:
+                core.revive(end)
         history = ends and _history(ends[to_source])
         version = core.version(self.versions[to_source])
-        pending.writes += (_Write(self, to_source, version, ends, history),)
+        pending.writes += (_Write(self, is_view, to_source, version, ends, history),)
 
 
 class _Write(NamedTuple):
     pair: Pair
+    is_view: Callable[[], bool]
     to_source: bool
     version: int  # this and `history` are the written tensor's, from before the write
     ends: tuple[Tracked, Tensor] | None
@@ -83,28 +93,29 @@ def settle() -> None:
 
 
 def _settle(write: _Write) -> None:
-    pair, to_source, before, ends, history = write
+    pair, is_view, to_source, before, ends, history = write
     version = core.version(pair.versions[to_source])
     if ends and (_history(ends[to_source]) is not history or in_forward_ad()):
-        if decide(to_term(pair.is_view), CAUSE):
+        if is_view():
             _share_history(pair, *ends, to_source)
         return
     if version != before:
         has_grad = ends and any(end.requires_grad for end in ends)
-        if decide(to_term(pair.is_view), CAUSE) if has_grad else pair.is_generally:
+        if is_view() if has_grad or pair.is_generally is None else pair.is_generally:
             torch.autograd.graph.increment_version(pair.versions[not to_source])
     if core.in_custom_forward():  # what it marks dirty gets its history when it returns
         pending.writes += (write._replace(version=version),)
 
 
-def _share_history(pair: Pair, copy: Tracked, source: Tensor, to_source: bool) -> None:
+def _share_history(pair: Pair, copy: Tracked, base: Tensor, to_source: bool) -> None:
     if core.in_custom_forward():
         raise refusal(
-            "follows an autograd.Function that wrote to a result on overlapping windows, or to its "
-            "reshape, and gradients cannot follow both.\nCall contiguous() on the windows."
+            "follows an autograd.Function that wrote to what is a view at some sizes and a copy at "
+            "others, and gradients cannot follow both.\nClone it first."
         )
     with torch.enable_grad():
         is_as_made = copy._layout == pair.layout  # as it is not after `unsqueeze_`
-        whole = copy if is_as_made else copy.as_strided(pair.sizes, pair.strides, 0)
+        whole = copy if is_as_made else copy.as_strided(*pair.places[0])
+        source = aten.as_strided.default(base, *pair.places[1])
         written, other = (source, whole) if to_source else (whole, source)
         other.copy_(written.clone(memory_format=torch.contiguous_format).view(other.shape))

@@ -16,10 +16,10 @@ from symshape.backends.traits import backend_of
 from symshape.layouts import views
 from symshape.layouts.layout import Layout, Sizes, dense, is_ordered
 from symshape.runtime.context import active, here, local
-from symshape.runtime.host_ints import as_host_int, faces_the_program
 from symshape.runtime.numbers.symint import to_symint
 from symshape.runtime.numbers.wrappers import SymNumber
 from symshape.runtime.scope import Handle, Reentry, Scope
+from symshape.runtime.shown import faces_the_program, shown
 from symshape.runtime.sizes import to_term, to_terms
 from symshape.tensors.padded.value import Padded
 from symshape.tensors.storage import Storage
@@ -97,7 +97,7 @@ class Shaped(Reentrant):
         """Entries of its layout as the caller's caller is to see them."""
         scope = self._scope
         if scope is not None and scope.has_auto and faces_the_program(2):
-            entries = tuple(as_host_int(entry, scope) for entry in entries)
+            entries = tuple(shown(entry, scope) for entry in entries)
         return [to_symint(entry, scope) for entry in entries]
 
     def size(self, dim: int | None = None, *, axis: int | None = None) -> Result:

@@ -230,3 +230,26 @@ def tensors_swapped(device, n):
 @case
 def traced_by_torchscript(device, n):
     return torch.jit.trace(lambda x: x * 2 + 1, torch.ones(2))(torch.ones(2).to(device) * n)
+
+
+@case
+def length_in_a_log(device, n):
+    import yaml
+
+    rows = batch(device, n).shape[0]
+    return yaml.safe_dump({"rows": rows}), statistics.mean([rows, rows + 1])
+
+
+@case
+def write_through_the_reshape_of_one_row(device, n):
+    rows = kept(device, 1 if n % 2 else n) * 1
+    rows[:, :2].reshape(-1).zero_()  # a view if there is one row, and otherwise a copy
+    return rows
+
+
+@case
+def gradient_through_a_slice_that_covers_all(device, n):
+    w = torch.ones(2, 9, device=device, requires_grad=True)
+    h = w * 1
+    h[:, : kept(device, 9 if n % 2 else n).shape[0]].contiguous().mul_(3)
+    return torch.autograd.grad(h.sum(), w)

@@ -37,6 +37,7 @@ class Variable:
     from_host: bool = False  # so reading it is no sync
     is_real: bool = False  # it stands for a long expression in floating point
     is_auto: bool = False  # `auto` made it, so the program takes it for a plain int
+    previous: int | None = None  # its value on the step before, if `auto` made it
     handle: weakref.ref[Any] | None = None
     serial: int = field(default_factory=lambda: next(_serials))
 

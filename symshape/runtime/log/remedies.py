@@ -79,12 +79,6 @@ _FROM_OUTSIDE = {
 _NO_KERNEL_IN_LIBRARY = f"The device has no kernel for these arguments. {_OPTION}"
 
 
-def extreme_asked_at(site: Site) -> str | None:
-    """``"min"`` or ``"max"``, if the line calls that one of Python's and not the other."""
-    names = set(re.findall(_ASKERS, site.text)) - {""}
-    return names.pop() if len(names) == 1 else None
-
-
 def advise(cause: str, site: Site, needs_size: bool) -> tuple[str, str]:
     """The cause as it was written, and a remedy that takes no edit of a library."""
     if cause == "bool()" and (asker := re.search(_ASKERS, site.text)):

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import numbers
 import operator
+import sys
 from typing import Any
 
 import numpy as np
@@ -13,7 +14,7 @@ from torch import Tensor
 
 from symshape._compat.core import Args, Argument, Func, Kwargs, Result, Types
 from symshape.runtime.context import active
-from symshape.runtime.host_ints import HostInt
+from symshape.runtime.shown import faces_the_program
 
 
 class _Hook:
@@ -103,14 +104,6 @@ _LOGICAL = ("and", "or", "xor", "eq", "ne")
 _COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
 
 
-def _symbolic(size: HostInt, like: SymNumber) -> Argument:
-    context = active()
-    term = size.term_in(context.scope) if context else int(size)
-    return (
-        term if isinstance(term, int) else type(like.node)(term, context and context.scope).constant
-    )
-
-
 def _as_int(value: Argument) -> Argument:
     if isinstance(value, torch.SymBool):
         return torch.sym_ite(value, 1, 0)
@@ -125,8 +118,9 @@ def _operator(kind: type, name: str, reflected: bool) -> Func:
     def method(self: SymNumber, other: Argument) -> Result:
         if isinstance(other, np.number | np.bool_):
             other = other.item()
-        elif type(other) is HostInt:
-            other = _symbolic(other, self)
+        elif type(other) is int and other > 1 and (context := active()) and context.engine:
+            is_asked = context.scope.has_auto and faces_the_program(1)
+            other = context.engine.as_size(other, sys._getframe(1)) if is_asked else other
         truths = [isinstance(x, bool | torch.SymBool) for x in (self, other)]
         if any(truths) and not isinstance(other, Tensor) and not (all(truths) and name in _LOGICAL):
             operands = _as_int(self), _as_int(other)

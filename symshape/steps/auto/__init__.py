@@ -1,7 +1,7 @@
 """``auto=True``: what changes from step to step becomes a symbol that the host knows.
 
-``call_sites`` remembers what each call was given, ``promotion`` makes the symbols, ``compiles``
-finds why steps differ, and ``watcher`` is where the engine brings the calls.
+``watcher`` is where the engine brings the calls, and ``call_sites`` remembers what each was given.
+``promotion`` goes through a call's arguments. It asks ``relations`` whether a number is a size that
+the program was shown, ``symbols`` for a new one, and ``arrivals`` to pad a tensor. ``compiles``
+finds why steps differ.
 """
-
-from symshape.steps.auto import saving  # noqa: F401  (which registers its hook)

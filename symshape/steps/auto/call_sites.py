@@ -17,6 +17,7 @@ from typing import NamedTuple
 import torch
 
 from symshape._compat import core
+from symshape.symbolic.terms import Term
 
 _MOST_SITES = 1 << 15
 _MOST_CODES = 2048
@@ -32,10 +33,12 @@ _OVER_PARAMETERS = tuple(
 class Observed:
     """One number that a site is given: an argument, or the size of a dimension."""
 
-    __slots__ = ("bound", "history", "largest", "value", "varies")
-
     def __init__(self) -> None:
         self.value: int | None = None
+        self.previous: int | None = None
+        self.relation: Term | None = None  # the size that it was last found to be
+        self.misses = 0  # of relations that stopped holding
+        self.has_symbol = False  # of its own
         self.bound: int | None = None  # its upper bound, if it was symbolic already
         self.largest = self.history = 0
         self.varies = False
@@ -52,7 +55,7 @@ class Observed:
             self.varies |= 2 * max(bound, self.bound) < 3 * min(bound, self.bound)
         if value != self.value:  # a call that is followed is seen only if it has a symbol
             self.largest, self.history = max(self.largest, abs(value)), hash((self.history, value))
-        self.value, self.bound = value, bound
+        self.previous, self.value, self.bound = self.value, value, bound
         return self.varies and abs(value) > 1
 
 

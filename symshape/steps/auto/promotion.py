@@ -2,53 +2,33 @@
 
 from __future__ import annotations
 
-import contextlib
 import itertools
 import operator
-import sys
-import threading
-from collections.abc import Callable, Hashable, Iterable, Iterator
-from typing import NamedTuple
+from collections.abc import Callable, Hashable, Iterable
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils.weak import WeakIdKeyDictionary
 
-from symshape._compat import core
 from symshape._compat.core import Args, Argument, Func, Kwargs, Result
-from symshape._compat.transforms import unobserved
-from symshape._compat.trees import leaves
+from symshape._compat.trees import leaves, tensors_in
 from symshape.backends import traits
-from symshape.backends.traits import backend_of
-from symshape.backends.xla import bindings as xla
 from symshape.dispatch import mirrors
-from symshape.layouts.layout import Layout, Sizes, dense, dense_order
-from symshape.ops._kit.buffers import resize
-from symshape.ops._kit.inputs import uploaded_from, with_sizes
-from symshape.runtime.capacity import bucket, prepare_for
-from symshape.runtime.context import current_site, here, untracked
-from symshape.runtime.host_ints import HostInt
-from symshape.runtime.log.records import Variable
+from symshape.layouts.layout import Sizes
+from symshape.ops._kit.inputs import uploaded_from
+from symshape.runtime.context import here, untracked
 from symshape.runtime.numbers import extremes
-from symshape.runtime.numbers.symint import to_symint, to_symints
+from symshape.runtime.numbers.symint import to_symint
 from symshape.runtime.numbers.wrappers import SYMBOLIC, SymInt
 from symshape.runtime.sizes import hold, to_term
-from symshape.runtime.symbols import declare
+from symshape.steps.auto import arrivals, relations, symbols
 from symshape.steps.auto.call_sites import CallSite, Observed
 from symshape.steps.scalars import is_a_literal
-from symshape.symbolic.evaluate import evaluate
 from symshape.symbolic.intervals import Interval
-from symshape.symbolic.terms import Dim, Term
-from symshape.tensors.placeholder import exchange
+from symshape.symbolic.terms import Dim, symbol
 from symshape.tensors.tensor import (
-    GradTracked,
     Shaped,
-    Tracked,
-    become,
     layout_of,
-    storage_of,
-    wrap,
 )
 
 _LONGEST_LIST = 64  # a longer one is data
@@ -61,72 +41,8 @@ _TAKING_SIZES = {  # after a tensor
     *("repeat", "narrow", "as_strided", "split", "split_with_sizes"),
 }
 
-# Tensors that a call in a block returned. All others have arrived from outside.
-made = WeakIdKeyDictionary()
-
-
-class _Shared(dict[Hashable, tuple[Term, Variable]]):
-    """A scope's symbols, by the history of their values.
-
-    Slots that have always been given the same are taken to be one size, which a mere coincidence
-    cannot bring about.
-    """
-
-
-class Binding(NamedTuple):
-    """A symbol that stood for a number of a call, and how a call that is followed gets its own."""
-
-    name: str
-    slot: Observed
-    source: Dim  # what it stood for
-    bound: int | None  # of that, if it was symbolic
-    variable: Variable | None  # unless an earlier call had made it
-    where: torch.device
-    position: int | None = None  # of the source, among the call's numbers
-
-    def value(self, numbers: Args, lookup: Func) -> int:
-        return (
-            evaluate(self.source, lookup) if self.position is None else int(numbers[self.position])
-        )
-
-    def repeat(self, value: int) -> None:
-        self.slot.observe(value, self.bound)
-        if self.variable:
-            _declared(self.slot, self.where, self.variable.again())
-
-
-def _key(slot: Observed, where: torch.device, bounds: Interval) -> Hashable:
-    return slot.history, slot.value, bounds, where.type
-
-
-def _declared(slot: Observed, where: torch.device, variable: Variable) -> Term:
-    variable.known = slot.value
-    with unobserved():
-        variable.value = torch.tensor(slot.value, device=traits.CPU)
-    found = declare(variable)
-    here().scope.state[_Shared][_key(slot, where, variable.bounds)] = found, variable
-    return found
-
-
-def forget_shared() -> None:
-    here().scope.state[_Shared].clear()
-
-
-def _known(size: Dim) -> tuple[int, int | None] | None:
-    """A size's value, and its bound if it is symbolic. None if the host does not know it."""
-    scope = here().scope
-    if isinstance(size, int):
-        return size, None
-    if size.kind is not int or not all(variable.from_host for variable in scope.used_by(size)):
-        return None
-    return scope.value_of(size), max(map(abs, scope.bounds(size)))
-
-
-def symbolic(value: Argument) -> Argument:
-    """An argument with a ``SymInt`` for each ``HostInt``."""
-    if type(value) is slice:
-        return slice(*map(symbolic, (value.start, value.stop, value.step)))
-    return to_symint(to_term(value)) if type(value) is HostInt else value
+_SIZED = _FROM_SIZES | _TAKING_SIZES - {"unflatten", "narrow", "split", "split_with_sizes"}
+_SIZED |= {"interpolate"}
 
 
 class Promotion:
@@ -141,30 +57,16 @@ class Promotion:
         self.held: list[Argument] = []  # new symbols' names last as long as something holds them
         self.originals: dict[int, Tensor] = {}  # of the tensors that were replaced
         self.extreme = extremes.take()
-        self.bindings: list[Binding] = []
+        self.bindings: list[symbols.Binding] = []
         self.is_settled: Callable[[Tensor], bool] = lambda x: False  # it has to stay as it is
 
     def _symbol(
         self, slot: Observed, source: Dim, meaning: str, bounds: Interval | None = None
     ) -> Dim:
-        context, value, capacity = here(), slot.value, bucket(slot.largest)
-        assert value is not None
-        bounds = bounds or ((2, capacity) if value > 0 else (-capacity, -2))
-        if bounds[0] == bounds[1]:
-            return value
-        found, variable = context.scope.state[_Shared].get(
-            _key(slot, self.where, bounds), (0, None)
-        )
-        is_new = variable is None or not context.scope.is_in_use(repr(found), variable)
-        if is_new:
-            variable = Variable(None, "auto", meaning, current_site(), bounds)  # type: ignore[arg-type]
-            variable.is_auto = variable.from_host = variable.read = True
-            if context.options.padding_on(self.where) == "exact":
-                variable.exact, variable.capacity = True, (value, value)
-            found = _declared(slot, self.where, variable)
-        template = variable.again() if is_new and variable else None
-        self.bindings.append(Binding(repr(found), slot, source, slot.bound, template, self.where))
-        return found
+        if (binding := symbols.bind(slot, source, meaning, self.where, bounds)) is None:
+            return source
+        self.bindings.append(binding)
+        return symbol(binding.name)
 
     def pad_arrivals(self, args: Args, kwargs: Kwargs) -> None:
         """Only that part of ``arguments`` which changes tensors in place."""
@@ -177,6 +79,7 @@ class Promotion:
         name = self.name
         if name in _FROM_DATA:
             return args, kwargs
+        self.tensors = [x for x in tensors_in(args)[:2] if isinstance(x, Shaped)]
         self.is_a_move = name == "to" and len(args) + len(kwargs) == 2
         writes = name[-1:] == "_" and (name[-2:] != "__" or name[:3] in ("__i", "__s"))
         self.target = args[0] if writes and args else kwargs.get("out")
@@ -186,7 +89,7 @@ class Promotion:
             return [*map(self._argument, args[:-1]), self._truth(args[-1])], kwargs
         return (
             list(map(self._argument, args)),
-            {k: symbolic(v) if k in _DIMENSIONS else self._argument(v) for k, v in kwargs.items()},
+            {k: v if k in _DIMENSIONS else self._argument(v) for k, v in kwargs.items()},
         )
 
     def _argument(self, value: Argument) -> Argument:
@@ -205,11 +108,12 @@ class Promotion:
         if kind is Tensor and self._is_a_size(position, value):
             with untracked():
                 kind, value = int, int(value)
-        if kind in (int, HostInt, SymInt):
+        if kind is int or kind is SymInt or _is_an_index(value):
+            number = to_term(value) if kind is SymInt else operator.index(value)
             meaning = f"an argument of {self.name.strip('_')} that varies"
             meaning = "a size of the result, which varies" if self.name == "regrown" else meaning
-            found = self._own(position, self._either(to_term(value)), meaning)
-            return value if found is value else to_symint(found)
+            found = self._own(position, self._either(number), meaning, may_be_shown=True)
+            return value if type(found) is int else to_symint(found)
         if self.name == "__getitem__" and _is_list_of_indices(value):
             indices = torch.as_tensor(value, device=traits.CPU)
             padded = self._tensor(position, indices)
@@ -224,18 +128,24 @@ class Promotion:
 
     def _either(self, number: Dim) -> Dim:
         """For what ``min`` or ``max`` has just chosen, the term that stands for both choices."""
-        if self.extreme is None or self.extreme.chosen != number:
+        if self.extreme is None or number not in self.extreme:
             return number
-        self.held.append(self.extreme.of_both)
-        found, self.extreme = self.extreme.of_both.value, None
-        return found
+        self.held.append(found := self.extreme[number])
+        self.extreme = None
+        return found.value
 
-    def _own(self, key: Hashable, size: Dim, meaning: str) -> Dim:
+    def _own(self, key: Hashable, size: Dim, meaning: str, may_be_shown: bool = False) -> Dim:
         """``size``, or if it varies here, a symbol for it."""
-        known = _known(size)
-        if known is None or not self.slots[key].observe(*known):
+        if (known := symbols.known(size)) is None:
             return size
-        found = self._symbol(self.slots[key], size, meaning)
+        slot, related = self.slots[key], None
+        needs_symbol = slot.observe(*known)
+        if may_be_shown and type(size) is int and self.name != "regrown":
+            given = (n for x in self.tensors for n in layout_of(x).sizes)
+            related = relations.find(slot, given, self.name in _SIZED)
+        if related is None and not needs_symbol:
+            return size
+        found = self._symbol(slot, size, meaning) if related is None else related
         self.held.append(hold(found))
         return found
 
@@ -245,7 +155,7 @@ class Promotion:
         if type(factor) is not float or kwargs.get("size") is not None:
             return {}
         slot.observe(hash(factor))
-        known = list(map(_known, layout_of(image).sizes[2:]))
+        known = list(map(symbols.known, layout_of(image).sizes[2:]))
         if not slot.varies or None in known:
             return {}
         size = [int(length * factor) for length, _ in filter(None, known)]
@@ -271,33 +181,21 @@ class Promotion:
     def _tensor(self, position: int, x: Tensor) -> Tensor:
         """A plain tensor that moves to the device, or that has arrived there from outside."""
         is_moving = x.is_cpu and (self.where.type != "cpu" or self.name == "to")
-        is_written = x is self.target
-        if not (is_moving or x not in made) or not _is_ordinary(x) or self.is_settled(x):
+        if (
+            not (is_moving or x not in arrivals.made)
+            or not arrivals.is_ordinary(x)
+            or self.is_settled(x)
+        ):
             return x
-        is_borrowed = bool(here().options.capture) and _borrowed.tensors is not None
-        if self.is_for_arrivals and (is_moving or (x.is_cpu and not is_borrowed)):
+        if self.is_for_arrivals and (is_moving or (x.is_cpu and not arrivals.is_borrowing())):
             return x
         sizes = self._sizes(position, tuple(x.shape), range(x.ndim))
         if sizes is None or 0 in sizes:
             if not x.is_cpu and (source := uploaded_from(x)) is not None:
                 mirrors.note_upload(x, source)
             return x
-        if x.is_cpu and self.where.type != "cpu":
-            on = self.where if self.is_a_move and position == 0 else x.device
-            return x if is_written else self._replacing(x, _padded(x, sizes, on, self.where))
-        if x.requires_grad:
-            return x
-        if backend_of(x.device).has_strides:
-            if not (is_borrowed and _is_all_its_own(x)):
-                return x if is_written else self._replacing(x, _alias(x, sizes, is_moving))
-        elif xla.is_pending(x) or core.has_other_aliases(x):
-            return x
-        become(x, original := _padded(x, sizes, x.device, self.where))
-        if is_borrowed:
-            _borrowed.tensors.append((x, original, x._storage.buffer))  # type: ignore[attr-defined,union-attr]
-        return x
-
-    def _replacing(self, x: Tensor, other: Tensor) -> Tensor:
+        is_sent = self.is_a_move and position == 0
+        other = arrivals.with_symbols(x, sizes, self.where, is_moving, x is self.target, is_sent)
         self.originals[id(other)] = x
         return other
 
@@ -305,86 +203,16 @@ class Promotion:
         return result if self.name == "to" else self.originals.get(id(result), result)
 
 
-def new_sizes(result: Result, given: list[Tensor]) -> tuple[list[int], list[int]]:
-    """The dimensions in which a result is longer than each of its parts, and its sizes there."""
-    if not (isinstance(result, Shaped) or _is_ordinary(result)):
-        return [], []
-    parts = [layout_of(x).sizes for x in given if x.layout is torch.strided]
-    sizes = layout_of(result).sizes
-    dims = [d for d, n in enumerate(sizes) if not any(part[d : d + 1] == (n,) for part in parts)]
-    return dims, to_symints(sizes[dim] for dim in dims)
-
-
-def regrown(result: Tensor, sizes: list[int], dims: list[int]) -> Tensor:
-    """``result`` with ``sizes``, which ``auto`` may have given symbols of their own."""
-    with core.no_functions():
-        old = layout_of(result).sizes
-    new = tuple(to_term(sizes[dims.index(d)]) if d in dims else n for d, n in enumerate(old))
-    if new == old or 0 in new:
-        return result
-    resized = resize(result, to_symints(new))
-    with core.no_functions():
-        if mirror := mirrors.of(result):
-            mirrors.keep(resized, mirror)
-    return resized
-
-
-class _Borrowed(threading.local):
-    tensors: list[tuple[Tensor, Tensor, Tensor]] | None = None
-
-
-_borrowed = _Borrowed()
-
-
-@contextlib.contextmanager
-def restoring_arguments() -> Iterator[None]:
-    """The caller of a captured function gets back plain the tensors that were padded in place."""
-    outer, _borrowed.tensors = _borrowed.tensors, []
-    try:
-        yield
-    finally:
-        borrowed, _borrowed.tensors = _borrowed.tensors, outer
-        for tensor, original, buffer in borrowed:
-            is_as_given = type(tensor) is Tracked and tensor._storage.buffer is buffer
-            if is_as_given and sys.getrefcount(tensor._storage) == 2:  # type: ignore[attr-defined]
-                exchange(tensor, original)
-
-
-def _is_all_its_own(x: Tensor) -> bool:
-    return x.is_cpu and x.untyped_storage().resizable() and not core.has_other_aliases(x)
+def _is_an_index(value: Argument) -> bool:
+    """As numpy's integers are."""
+    others = (int, Tensor, np.ndarray, np.bool_, *SYMBOLIC)
+    return hasattr(value, "__index__") and not isinstance(value, others)
 
 
 def _is_list_of_indices(value: Argument) -> bool:
     if isinstance(value, np.ndarray):
         return value.dtype == np.int64 and min(value.strides, default=-1) >= 0
-    return type(value) is list and bool(value) and all(type(n) in (int, HostInt) for n in value)
-
-
-def _is_ordinary(x: Argument) -> bool:
-    if type(x) not in (Tensor, GradTracked):
-        return False
-    return x.layout is torch.strided and not (x.is_nested or core.has_symbolic_sizes(x))
-
-
-def _padded(x: Tensor, sizes: Sizes, on: torch.device, where: torch.device) -> Tensor:
-    with core.only_function_modes():
-        prepare_for(where, sizes)
-        return with_sizes(x, sizes, on)
-
-
-def _alias(x: Tensor, sizes: Sizes, is_moving: bool) -> Tensor:
-    """Where the CPU stands in for the device, a move copies nothing."""
-    layout = layout_of(x)
-    order = dense_order(layout)
-    if order is None or x.is_conj() or x.is_neg():
-        return x
-    with untracked():
-        alias = wrap(
-            storage_of(x), Layout(sizes, dense(sizes, order).strides, layout.offset), x.dtype
-        )
-        if is_moving:
-            mirrors.note_upload(alias, x)
-    return alias
+    return type(value) is list and bool(value) and all(type(n) is int for n in value)
 
 
 def is_from_data(func: Func) -> bool:

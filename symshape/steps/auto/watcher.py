@@ -12,16 +12,17 @@ from torch import Tensor
 from symshape._compat import core
 from symshape._compat.core import Args, Func, Kwargs, Result
 from symshape._compat.transforms import is_transformed
-from symshape._compat.trees import map_values, tensors_in
+from symshape._compat.trees import tensors_in
 from symshape.backends import traits
 from symshape.backends.traits import backend_of
 from symshape.backends.xla import bindings as xla
 from symshape.runtime.context import Context, using
-from symshape.runtime.host_ints import as_host_int
 from symshape.runtime.log.source import Site, is_our_file
+from symshape.runtime.numbers.symint import to_symint
 from symshape.runtime.numbers.wrappers import SymInt
+from symshape.runtime.shown import shown
 from symshape.runtime.sizes import to_term
-from symshape.steps.auto import promotion
+from symshape.steps.auto import arrivals, growth, promotion, relations, symbols
 from symshape.steps.auto.call_sites import Visit, Visits
 from symshape.steps.auto.compiles import StepComparer, program_at
 from symshape.steps.auto.promotion import Promotion
@@ -109,15 +110,13 @@ class Watcher:
             call = call if moved is func else Promotion(moved, look.visit.site, look.where)  # type: ignore[union-attr]
             call.is_settled = is_settled
             return (moved, *call.arguments(args, kwargs)), call
-        if look.where and not promotion.is_from_data(func):
-            args, kwargs = map_values(promotion.symbolic, (args, kwargs))
         return (func, args, kwargs), None
 
     def note(self, look: Look, given: tuple[Args, Kwargs], result: Result) -> Seen | None:
         for tensor in tensors_in(result):
             if type(tensor) is Tensor:
-                promotion.made[tensor] = None
-        if look.visit is None or look.name == promotion.regrown.__name__:
+                arrivals.made[tensor] = None
+        if look.visit is None or look.name == growth.regrown.__name__:
             return look.visit and Seen(look.visit, None)
         return Seen(
             look.visit, self.steps.note(look.visit, look.name, given, result, look.is_hosts)
@@ -132,13 +131,21 @@ class Watcher:
     def shown(self, result: Result) -> Result:
         if type(result) is not SymInt:
             return result
-        shown = as_host_int(to_term(result), self.context.scope)
-        return shown if isinstance(shown, int) else result
+        value = shown(to_term(result), self.context.scope)
+        return value if isinstance(value, int) else result
+
+    def as_size(self, number: int, frame: FrameType) -> int | torch.SymInt:
+        """For a number that the program combines with a ``SymInt``."""
+        if (visit := self.visits.visit("arithmetic", traits.CPU, frame)) is None:
+            return number
+        (slot := visit.site.slots[0]).observe(number)
+        found = relations.find(slot, (), is_a_size=False)
+        return number if found is None else to_symint(found)
 
     def end_graph(self) -> None:
         with using():
             self.visits.counts.clear()
-            promotion.forget_shared()
+            symbols.forget_shared()
             self.steps.end_graph()
 
     def end_step(self) -> None:

@@ -122,7 +122,7 @@ def test_the_program_sees_plain_ints(device):
         for n in SIZES:
             x = rows(n).to(device)
             size, numel = x.shape[0], x.numel()
-            assert isinstance(size, int) and (size > 1) is True
+            assert type(size) is type(numel) is int and (size > 1) is True
             assert json.dumps([size, x.size(), numel // 2]) == json.dumps([n, (n, 4), 2 * n])
             assert f"{x.shape} {size}" == f"torch.Size([{n}, 4]) {n}"
             assert {n: "found"}[size] and type(pickle.loads(pickle.dumps(size))) is int
