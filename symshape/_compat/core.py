@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dis
 import functools
 import types
 import warnings
@@ -336,6 +337,16 @@ def is_function_mode_on(mode: object) -> bool:
 def has_other_aliases(tensor: torch.Tensor) -> bool:
     """Whether any other tensor shares its memory. The storage object itself counts for one use."""
     return _storage_uses(tensor.untyped_storage()._cdata) > 2
+
+
+def is_from_cpp(error: Exception) -> bool:
+    """Whether a call raised it, where no ``raise`` in Python did."""
+    last = error.__traceback__
+    while last and last.tb_next:
+        last = last.tb_next
+    return (
+        last is not None and "RAISE" not in dis.opname[last.tb_frame.f_code.co_code[last.tb_lasti]]
+    )
 
 
 def has_parts(module: torch.nn.Module) -> bool:

@@ -16,6 +16,7 @@ from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, TypeVar
 
 from symshape._compat.core import Argument, Func, Result
+from symshape._compat.names import Missing, Unavailable
 
 H = TypeVar("H", bound=Func)
 
@@ -24,6 +25,7 @@ class _Hook(NamedTuple):
     name: str | Callable[[object], bool]
     handler: Func
     on_any_thread: bool
+    is_optional: bool
 
 
 class _Depth(threading.local):
@@ -39,17 +41,23 @@ _lock = threading.RLock()
 
 
 def hook(
-    module: str, *names: str | Callable[[object], bool], on_any_thread: bool = False
+    module: str,
+    *names: str | Callable[[object], bool],
+    on_any_thread: bool = False,
+    is_optional: bool = False,
 ) -> Callable[[H], H]:
-    """``f(original, *args, **kwargs)`` in place of a module's functions, where it has them.
+    """``f(original, *args, **kwargs)`` in place of a module's functions.
 
     Only callers that look the name up in the module get it. A method is named with its class, and
     a test names all the functions that pass it. ``on_any_thread`` is also for work that a library
     does on a thread of its own, and for what is done after a block, while that is retained.
+    No block opens while the module lacks a name, unless that ``is_optional``.
     """
 
     def register(handler: H) -> H:
-        _hooks.setdefault(module, []).extend(_Hook(name, handler, on_any_thread) for name in names)
+        _hooks.setdefault(module, []).extend(
+            _Hook(name, handler, on_any_thread, is_optional) for name in names
+        )
         return handler
 
     return register
@@ -75,6 +83,8 @@ def _targets(module: types.ModuleType, hook: _Hook) -> list[tuple[object, str]]:
         return [(module, n) for n, f in vars(module).items() if hook.name(inspect.unwrap(f))]
     kind, _, name = hook.name.rpartition(".")
     owner = getattr(module, kind, None) if kind else module
+    if not (getattr(owner, name, None) or hook.is_optional):
+        Missing(f"{module.__name__}.{hook.name}")()
     return [(owner, name)] if getattr(owner, name, None) else []
 
 
@@ -105,11 +115,11 @@ def catch_up() -> None:
         return
     with _lock:
         for path in _hooks.keys() - _replaced.keys() if _users else ():
-            if (module := sys.modules.get(path)) is None:
+            module = sys.modules.get(path)
+            if module is None or getattr(module.__spec__, "_initializing", False):
                 continue
-            _replaced[path] = []
-            for hook in _hooks[path]:
-                _replaced[path] += [_replace(*target, hook) for target in _targets(module, hook)]
+            found = [(*target, hook) for hook in _hooks[path] for target in _targets(module, hook)]
+            _replaced[path] = [_replace(*target) for target in found]
 
 
 def _restore() -> None:
@@ -130,7 +140,11 @@ def retain() -> Callable[[], None]:
 
     with _lock:
         _users.add(release)
-        catch_up()
+        try:
+            catch_up()
+        except Unavailable:
+            release()
+            raise
     return release
 
 

@@ -35,8 +35,8 @@ class Missing:
 
     def __call__(self, *args: object, **kwargs: object) -> NoReturn:
         raise Unavailable(
-            f"symshape needs {self._path}, which torch {torch.__version__} does not have. "
-            "Install a version of torch that symshape's contract lists as tested."
+            f"symshape needs {self._path}, which is missing with torch {torch.__version__}. "
+            "Install versions of torch and torch_xla that symshape's contract lists as tested."
         )
 
 

@@ -27,14 +27,6 @@ _transforms = private("torch._C", "_functorch.get_interpreter_stack")
 _frames = private("torch._C", "_dynamo.eval_frame")
 _unwrapped = private("torch._C", "_functorch.get_unwrapped")
 
-# What C++ says on asking a transform's tensor for plain sizes, which it cannot pass on to Python.
-_COMPLAINTS = (
-    "with symbolic sizes/strides",
-    "SymIntArrayRef expected to contain only concrete",
-    "Expected IntList but got GenericList",
-    "cannot access PyObject for Tensor",
-)
-
 
 def in_forward_ad() -> bool:
     return forward_ad._current_level >= 0
@@ -76,10 +68,6 @@ def is_differentiated(tensor: Tensor) -> bool:
     if in_func_transform():
         return _is_wrapper(tensor) or tensor.requires_grad
     return in_forward_ad() and forward_ad.unpack_dual(tensor).tangent is not None
-
-
-def wanted_plain_sizes(error: RuntimeError) -> bool:
-    return any(complaint in str(error) for complaint in _COMPLAINTS)
 
 
 @contextlib.contextmanager

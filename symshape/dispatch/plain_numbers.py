@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import re
-
 import torch
 
+from symshape._compat import core
 from symshape._compat.core import Args, Argument, Kwargs
 from symshape._compat.trees import leaves, map_values
 from symshape.runtime.numbers.symint import is_ours
@@ -13,7 +12,6 @@ from symshape.runtime.numbers.wrappers import SYMBOLIC
 from symshape.runtime.sizes import to_term
 from symshape.runtime.syncs import read
 
-_REFUSAL = re.compile("only concrete integers|Expected a value of type")
 _CAUSE = "an argument that must be a plain number"
 
 
@@ -24,7 +22,7 @@ def plain_number(cause: str, value: Argument) -> Argument:
 
 def read_numbers(error: Exception, args: Args, kwargs: Kwargs) -> tuple[Args, Kwargs] | None:
     """The arguments with fewer symbolic numbers, if those may be what ``error`` is about."""
-    if not (isinstance(error, TypeError) or _REFUSAL.search(str(error))):
+    if not (isinstance(error, TypeError) or core.is_from_cpp(error)):
         return None
     numbers = list(filter(is_ours, leaves((args, kwargs), SYMBOLIC)))
     # torch takes a SymInt in most places, and a SymBool in few.

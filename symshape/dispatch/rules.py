@@ -79,8 +79,8 @@ def run_watched(call: Call) -> Result:
     """Another library's op, whose sizes may turn out to depend on data."""
     try:
         result = run_static(call)
-    except RuntimeError as error:
-        if not xla.is_about_native_sizes(error):
+    except RuntimeError:  # few ops can take a natively dynamic tensor, which its kernel may make
+        if not (xla.HAS_NATIVE_DYNAMIC_SHAPES and call.backend.compiles_per_shape):
             raise
         result_sizes.declare(call)
         return fallback.run(call)

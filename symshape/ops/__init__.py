@@ -61,6 +61,7 @@ from symshape.ops.integrations import (
     checkpoints,  # noqa: F401
     collectives,  # noqa: F401
     detection,  # noqa: F401
+    saving,  # noqa: F401
     xla_functions,  # noqa: F401
 )
 from symshape.ops.lowerings import (

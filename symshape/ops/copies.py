@@ -38,6 +38,8 @@ def copy_of(
 
 @rule(aten.copy.default)
 def copy_from(op: OpOverload, x: Padded, source: Padded, non_blocking: bool = False) -> Padded:
+    if not isinstance(source, Padded):
+        source = Padded(x.data.new_full((), source))
     while source.ndim > x.ndim and source.sizes[0] == 1:
         source = Padded(source.data[0], source.sizes[1:])
     source = source.like(source.data.to(x.device, x.dtype))
@@ -72,7 +74,7 @@ def copy_to_host(op: OpOverload, x: Tensor, **options: Argument) -> Result:
 
 @intercept(aten.copy_.default)
 def copy_into_host(op: OpOverload, x: Tensor, source: Tensor, non_blocking: bool = False) -> Result:
-    if not _leaves_device(source, x.device):
+    if not (isinstance(source, Tensor) and _leaves_device(source, x.device)):
         return NotImplemented
     store(x, copy_from(op, unwrap(x), Padded(read_to_host(source, ".cpu()"))).data)
     return x

@@ -245,9 +245,11 @@ def _set_plain_data(func: Func, x: Tensor, value: Tensor) -> None:
 
 @function(Tensor.untyped_storage)
 def untyped_storage(func: Func, x: Tensor) -> Result:
-    """One object for all that alias. It serves to compare and to ``set_``, not to read."""
+    """One object for all that alias. Off the CPU it serves to compare and to ``set_``."""
     if type(x) is not Tracked and backend_of(x.device).has_strides:
         return NotImplemented
+    if x.is_cpu and has_plain_alias(x) and x._storage.owner is None:  # type: ignore[attr-defined]
+        return _on_real_memory(func, x)
     with untracked():
         storage = storage_of(x)
         if storage.owner is not None and storage.backend.has_strides:

@@ -49,7 +49,7 @@ class Engine(Protocol):
     def unseen(self, tensors: Sequence[Tensor]) -> contextlib.AbstractContextManager[None]:
         """``aside`` for an op that passed no function mode, and so is under way already."""
 
-    def as_size(self, number: int, frame: FrameType) -> int | torch.SymInt:
+    def as_size(self, number: int, frame: FrameType | None) -> int | torch.SymInt:
         """The size that ``auto`` knows an operand of the program's to be, or else the number."""
 
     def call(self, func: Func, args: Args, kwargs: Kwargs) -> Result:

@@ -14,6 +14,7 @@ from symshape.backends.traits import backend_of
 from symshape.layouts.layout import Sizes
 from symshape.runtime import lowering
 from symshape.runtime.context import before_read, here, local, settle, untracked
+from symshape.runtime.host_ints import HostInt
 from symshape.runtime.log.records import Variable
 from symshape.runtime.scope import Handle, Scope
 from symshape.symbolic import terms
@@ -52,6 +53,8 @@ def hold(value: Dim) -> Held:
 def to_term(value: Argument) -> Argument:
     """The term for one of torch's symbolic numbers, or a ``Held``. Anything else stays as it is."""
     if not isinstance(value, _TORCH_NUMBERS):
+        if type(value) is HostInt:
+            return value.term_in(here().scope)
         return value.value if type(value) is Held else value
     node = value.node
     if isinstance(node, ScopedTerm):

@@ -212,8 +212,8 @@ class Engine(Suspensions, TorchFunctionMode):
             self.abandon(node.cause)
         return result
 
-    def as_size(self, number: int, frame: FrameType) -> int | torch.SymInt:
-        if self.watcher is None or not self.context.options.auto:
+    def as_size(self, number: int, frame: FrameType | None) -> int | torch.SymInt:
+        if not (self.watcher and frame and self.context.options.auto):
             return number
         with self.working():
             return self.watcher.as_size(number, frame)

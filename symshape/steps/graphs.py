@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import keyword
 import operator
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
@@ -121,6 +122,11 @@ class Graph:
         constants = leaves([op[1:3] for op in self.ops], Constant)
         nodes = {c: graph.placeholder(f"constant{at}") for at, c in enumerate(constants)}
         given = [graph.placeholder(f"input{at}") for at in range(count)]
-        graph.output(self._body(given, lambda: None, graph.call_function, constant=nodes.get))
+
+        def call(op: Argument, args: Argument, kwargs: Argument) -> Result:
+            is_reserved = keyword.iskeyword(op.__name__.rpartition(".")[2])  # as `random_.from` is
+            return graph.call_function(op.overloadpacket if is_reserved else op, args, kwargs)
+
+        graph.output(self._body(given, lambda: None, call, constant=nodes.get))
         module = fx.GraphModule(torch.nn.Module(), graph)
         return functools.partial(run_graph, module.forward, *map(_tensor_of, constants))

@@ -12,6 +12,7 @@ from symshape._compat import core
 from symshape._compat.core import Args, Argument, Func, Kwargs
 from symshape._compat.transforms import is_transformed
 from symshape.runtime.context import Context
+from symshape.runtime.host_ints import HostInt
 from symshape.runtime.numbers.symint import is_ours
 from symshape.runtime.sizes import to_term
 from symshape.steps.calls import Opaque, Unfollowable, casts
@@ -19,7 +20,7 @@ from symshape.steps.stretch import Stretch
 from symshape.symbolic.terms import Term, symbols_of
 from symshape.tensors.placeholder import Placeholder
 
-NUMBERS: dict[type, type] = {int: int, float: float, np.float64: float}
+NUMBERS: dict[type, type] = {int: int, HostInt: int, float: float, np.float64: float}
 NUMBERS |= {np.dtype(code).type: np.integer for code in np.typecodes["AllInteger"]}
 NUMBERS |= {np.float32: np.floating}
 _CONSTANTS = {type(None), bool, str, type(...), Term}

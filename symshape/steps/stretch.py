@@ -77,7 +77,7 @@ class Stretch:
         self.host_ops: dict[Ref, HostOp] = {}
         self.computed = self.mirrored = self.watched = 0  # how much of the path
         self.reads: dict[Site, int] = {}  # the number of slots when each line last read
-        self.shapes: dict[Sizes, torch.Size] = {}
+        self.shapes: dict[tuple[Sizes, int], torch.Size] = {}
         self._terms: dict[Term, Argument] = {}
         self.handles: list[Handle] = []
         self.witnesses: dict[int, Hashable] | None = None  # of memories, while it is suspended

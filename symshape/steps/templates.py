@@ -8,6 +8,7 @@ from torch import Tensor
 
 from symshape._compat.core import Args, Argument, Func, Kwargs
 from symshape.runtime.context import here
+from symshape.runtime.host_ints import HostInt
 from symshape.runtime.numbers.symint import is_ours
 from symshape.runtime.sizes import to_term
 from symshape.steps import scalars
@@ -52,7 +53,7 @@ def node_for(
     def entry(new: Argument) -> Argument:
         old = next(supply)
         if type(old) in NUMBERS:
-            numbers.append(old)
+            numbers.append(int(old) if type(old) is HostInt else old)
             return number(len(numbers) - 1, new)
         if is_ours(new) and (type(old) is bool or is_ours(old)):
             if type(old) is not bool and to_term(old) is not to_term(new):

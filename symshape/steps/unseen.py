@@ -118,7 +118,9 @@ def _apply(original: Func, *args: Argument, **kwargs: Argument) -> Result:
         return original(*args, **kwargs)
 
 
-@hook("torch.utils.checkpoint", "_CheckpointFrame.save_inputs", on_any_thread=True)
+@hook(
+    "torch.utils.checkpoint", "_CheckpointFrame.save_inputs", on_any_thread=True, is_optional=True
+)
 def _save_inputs(original: Func, frame: Argument, *args: Argument) -> None:
     """Newer torch keeps a checkpoint's inputs in C++, with no custom function."""
     if engine := _engine():

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Iterable
 from typing import NamedTuple, Protocol
 
@@ -44,7 +45,7 @@ class Deferred(Protocol):
     """The stretch of calls that a placeholder came from."""
 
     scope: Scope
-    shapes: dict[Sizes, torch.Size]
+    shapes: dict[tuple[Sizes, int], torch.Size]  # by the id of the code that asked
 
     def realize(self) -> None:
         """Make its calls, so that each placeholder becomes the tensor that it stood for."""
@@ -80,10 +81,10 @@ class Placeholder(Shaped):
         meta = self._meta
         if not meta.layout.is_dynamic:
             return meta.shape
-        sizes, shapes = meta.layout.sizes, self._stretch.shapes
-        if sizes not in shapes:
-            shapes[sizes] = torch.Size(self._shown(sizes))
-        return shapes[sizes]
+        shapes, key = self._stretch.shapes, (meta.layout.sizes, id(sys._getframe(1).f_code))
+        if key not in shapes:
+            shapes[key] = torch.Size(self._shown(key[0]))
+        return shapes[key]
 
     def is_inference(self) -> bool:
         return self._meta.is_inference

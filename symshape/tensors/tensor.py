@@ -19,7 +19,7 @@ from symshape.runtime.context import active, here, local
 from symshape.runtime.numbers.symint import to_symint
 from symshape.runtime.numbers.wrappers import SymNumber
 from symshape.runtime.scope import Handle, Reentry, Scope
-from symshape.runtime.shown import faces_the_program, shown
+from symshape.runtime.shown import asker, shown
 from symshape.runtime.sizes import to_term, to_terms
 from symshape.tensors.padded.value import Padded
 from symshape.tensors.storage import Storage
@@ -84,7 +84,7 @@ class Shaped(Reentrant):
 
     @property
     def shape(self) -> torch.Size:  # type: ignore[override]
-        if self._scope is not None and self._scope.has_auto and faces_the_program(1):
+        if self._scope is not None and self._scope.has_auto and asker(1):
             return torch.Size(self._shown(self._layout.sizes))
         return self._symbolic_shape()
 
@@ -96,8 +96,8 @@ class Shaped(Reentrant):
     def _shown(self, entries: Sizes) -> list[int]:
         """Entries of its layout as the caller's caller is to see them."""
         scope = self._scope
-        if scope is not None and scope.has_auto and faces_the_program(2):
-            entries = tuple(shown(entry, scope) for entry in entries)
+        if scope is not None and scope.has_auto and (frame := asker(2)):
+            entries = tuple(shown(entry, scope, frame) for entry in entries)
         return [to_symint(entry, scope) for entry in entries]
 
     def size(self, dim: int | None = None, *, axis: int | None = None) -> Result:

@@ -75,3 +75,18 @@ with symshape.track():
 print(state() == before)
 """)
     assert output == "True\n"
+
+
+@pytest.mark.xla
+def test_a_torch_xla_that_lacks_a_function_that_is_stood_in_for_is_refused():
+    output = run("""
+import torch, torch_xla, symshape
+backward = torch.autograd.backward
+del torch_xla._XLAC._xla_all_gather
+try:
+    with symshape.track():
+        pass
+except symshape.SymShapeError as error:
+    print(error, torch.autograd.backward is backward)
+""")
+    assert "_XLAC._xla_all_gather" in output and output.endswith("True\n")

@@ -253,3 +253,38 @@ def gradient_through_a_slice_that_covers_all(device, n):
     h = w * 1
     h[:, : kept(device, 9 if n % 2 else n).shape[0]].contiguous().mul_(3)
     return torch.autograd.grad(h.sum(), w)
+
+
+@case
+def grown_parameter_converted(device, n):
+    layer = torch.nn.Linear(3, 2).to(device)
+    layer.weight.data = torch.cat([batch(device, n), kept(device, 2)])
+    layer.double()
+    layer.weight.square().sum().backward()
+    return layer.weight.detach(), layer.weight.grad, isinstance(layer.weight, torch.nn.Parameter)
+
+
+@case
+def sizes_in_a_checkpoint(device, n):
+    save = torch.save if device == "cpu" else __import__("torch_xla").core.xla_model.save
+    save({"rows": batch(device, n).shape[0], "kept": kept(device, n).shape}, file := io.BytesIO())
+    file.seek(0)
+    return [(state := torch.load(file))["rows"], tuple(state["kept"])]
+
+
+@case
+def write_to_the_transpose_of_one_row_on_a_later_step(device, n):
+    rows = kept(device, 1 if n % 2 else n) * 1
+    columns = rows.t().contiguous()
+    if device != "cpu":
+        __import__("torch_xla").sync()
+    columns.add_(1)
+    return rows
+
+
+@case
+def negative_variance_caught(device, n):
+    try:
+        return F.gaussian_nll_loss(rows := kept(device, n), rows * 2, rows + 1.5 - n % 2 * 2)
+    except ValueError:
+        return "caught"

@@ -10,7 +10,7 @@ class Setting(NamedTuple):
     device: str
     dim: int
     samples: int  # at most, for each op
-    subject: str = "ops"  # or "modules", "autocast" or "second derivatives"
+    subject: str = "ops"  # or another of those in __main__.py
     share: tuple[int, int] = (0, 1)  # which of how many workers this is for
 
 

@@ -14,6 +14,7 @@ OPS = {".".join(filter(None, (op.name, op.variant_test_name))): op for op in op_
 MODULES = {module.name: module for module in module_db}
 
 _DTYPES = (torch.float32, torch.int64, torch.complex64, torch.float64, torch.bool)
+_NUMPY = {"dim": "axis", "keepdim": "keepdims"}
 _UNSTABLE = ("sort", "argsort")  # rounding to bfloat16 makes ties, whose order is unspecified
 _UNINITIALIZED = ("empty", "new_empty", "resize_", "resize_as_")
 
@@ -89,6 +90,53 @@ class AutocastCase(Case):
             return self.op(first, *args, **kwargs)
 
 
+@dataclass
+class FewRowsCase(Case):
+    """Only so many of the first tensor's rows are selected."""
+
+    rows: int = 0
+
+    def inputs(self, device):
+        mask, arguments = super().inputs(device)
+        return mask & (mask.cumsum(0) <= self.rows), arguments
+
+
+@dataclass
+class VariantCase(Case):
+    """Its indices have another dtype, or it takes numpy's keywords, or it has an ``out=``."""
+
+    how: object = None
+
+    def call(self, first, /, *args, **kwargs):
+        if self.how == "numpy":
+            return self.op(first, *args, **{_NUMPY.get(k, k): v for k, v in kwargs.items()})
+        if self.how == "out":
+            with torch.no_grad():
+                like = self.op(first, *args, **kwargs)
+                out = tree_map(lambda x: torch.empty(0, dtype=x.dtype, device=x.device), like)
+                self.op(first, *args, **kwargs, out=out)
+            return out
+        args, kwargs = tree_map(lambda x: x.to(self.how) if _is_long(x) else x, (args, kwargs))
+        return self.op(first, *args, **kwargs)
+
+
+def _is_long(value):
+    return torch.is_tensor(value) and value.dtype == torch.int64
+
+
+def _variants(op, samples, setting, deterministic):
+    for sample in samples:
+        ways = ["numpy"] * bool(_NUMPY.keys() & sample.kwargs.keys())
+        ways += ["out"] * op.supports_out
+        if any(map(_is_long, tree_leaves([sample.args, sample.kwargs]))):
+            ways += [torch.int32, torch.uint8]
+        yield from (VariantCase(op, sample, setting.dim, deterministic, how) for how in ways)
+    for dtype in (torch.bool, torch.uint8, torch.int32, torch.float64):
+        if op.supports_dtype(dtype, "cpu"):
+            for sample in _spread(op.sample_inputs("cpu", dtype, False), setting.samples):
+                yield Case(op, sample, setting.dim, deterministic)
+
+
 class ModuleCase(Case):
     """Its buffers count among the results, and its parameters among the leaves."""
 
@@ -130,8 +178,14 @@ def _op_cases(name, setting):
     if setting.subject == "second derivatives" and not differentiable:
         return
     deterministic = not (_draws(name) or name.startswith(_UNINITIALIZED))
-    for sample in _spread(op.sample_inputs("cpu", dtype, differentiable), setting.samples):
-        if setting.subject == "autocast":
+    chosen = _spread(op.sample_inputs("cpu", dtype, differentiable), setting.samples)
+    if setting.subject == "variants":
+        yield from _variants(op, chosen, setting, deterministic)
+        return
+    for sample in chosen:
+        if setting.subject == "few rows":
+            yield from (FewRowsCase(op, sample, setting.dim, deterministic, n) for n in (0, 1))
+        elif setting.subject == "autocast":
             if tree_leaves(sample.input)[0].numel():  # of nothing, eager never gets to cast
                 for lowered in (False,) if name in _UNSTABLE else (False, True):
                     yield AutocastCase(op, sample, setting.dim, deterministic, lowered)

@@ -8,6 +8,8 @@ _COLUMNS = {
     "xla": "XLA, first dimension",
     "autocast": "CPU, autocast",
     "second": "CPU, second derivatives",
+    "variants": "CPU, variants",
+    "few": "CPU, few rows",
 }
 
 # ruff: noqa: E501
@@ -20,7 +22,7 @@ dynamic dimension.
 (`PJRT_DEVICE=CPU`).
 
 | | {headings} | CPU, modules |
-|---|---|---|---|---|---|---|
+|---|---|---|---|---|---|---|---|---|
 {summary}
 
 ## Method
@@ -34,20 +36,23 @@ dynamic dimension.
 - The reference is CPU eager on the same selection. An op is **right** if every sample has eager's
   values, dtypes, sizes, strides, offsets and gradients, or raises where eager does, with its kind
   of error or a `SymShapeError`, forward and backward. Floats may
-  differ by 1e-4 of themselves plus 2e-5 of their tensor's largest entry. Random and uninitialized
+  differ by 1e-4 of themselves plus 2e-5 of their tensor's largest entry. That entry counts as at least a
+  twentieth of the sample's largest, up to 0.05, since what should be zero is all rounding. Random and uninitialized
   results are compared by layout alone.
 - An op needs **no sync** if it is right and none of its samples syncs in the forward pass, by
   `Trace.syncs`. On XLA, a pass is wrong if XLA's own metrics count a transfer from the device, or
   an op run on the host, and `Trace.syncs` has nothing. Leaving the block reads one flag if a check
   is pending, as one is whenever a dynamic size has to equal a static one.
 
-The last three columns hide the first dimension. The first two of them leave out samples on which
+The last five columns hide the first dimension. The first three of them leave out samples on which
 eager raises, and autocast compares the forward pass alone where only eager's backward does.
 
 | column | samples | what differs |
 |---|---|---|
 | autocast | {autocast_samples} | Each runs under bfloat16 autocast, with its first tensor in float32 and then in bfloat16. Floats may differ by 3% of themselves plus 3% of the largest. Empty samples are left out. |
 | second derivatives | {second_samples} | In float64. The gradients are differentiated again, and "backward" means both passes. |
+| variants | {variant_samples} | In bool, uint8, int32 and float64. With int32 and uint8 indices, with `axis=` and `keepdims=`, and with `out=`. |
+| few rows | {few_samples} | The mask selects no row, and then one. |
 | modules | {module_samples} | In training and in evaluation, where those differ. Buffers and the parameters' gradients are compared too. |
 
 An op that syncs reads its sizes and runs at the true size. Many sync only in some samples, such as
@@ -65,7 +70,7 @@ An op that syncs reads its sizes and runs at the true size. Many sync only in so
 | **wrong** | Some sample differs from eager, or fails. |
 
 | op | {headings} |
-|---|---|---|---|---|---|
+|---|---|---|---|---|---|---|---|
 {rows}
 
 | module | CPU, first dimension |
@@ -112,6 +117,8 @@ def page(results, settings):
         xla_samples=settings["xla"].samples,
         autocast_samples=settings["autocast"].samples,
         second_samples=settings["second"].samples,
+        variant_samples=settings["variants"].samples,
+        few_samples=settings["few"].samples,
         module_samples=settings["modules"].samples,
         modules="\n".join(
             _row(f"`{name}`", verdict(outcome))

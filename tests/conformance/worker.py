@@ -21,6 +21,8 @@ _SECONDS_FOR_AN_OP = 300
 _TOLERANCES = {
     "ops": (1e-4, 2e-5),
     "modules": (1e-4, 2e-5),
+    "variants": (1e-4, 2e-5),
+    "few rows": (1e-4, 2e-5),
     "autocast": (3e-2, 3e-2),
     "second derivatives": (1e-4, 2e-5),
 }
@@ -98,6 +100,7 @@ class Run:
             for sizes, strides, offset in seen["layouts"]
         ]
         seen["dtypes"] = [v.dtype for v in (*results, *gradients) if torch.is_tensor(v)]
+        seen["inputs"] = [x for x in tree_leaves(case.sample.input) if torch.is_tensor(x)]
         self.seen = seen
 
     def assert_like(self, other, topics):
@@ -112,7 +115,15 @@ class Run:
         _assert_same(self.seen, other.seen, topics, *_TOLERANCES[self.setting.subject])
 
 
+def _largest(value):
+    sizes = torch.as_tensor(value).to_dense().flatten().to(torch.complex128).abs()
+    return max(sizes[sizes.isfinite()].tolist(), default=0.0)
+
+
 def _assert_same(actual, expected, topics, rtol, atol):
+    """What should be zero is all rounding, so the largest entry of the sample counts a little."""
+    numbers = (x for topic in ("inputs", "values", "gradients") for x in expected[topic])
+    floor = max((_largest(x) for x in numbers if torch.is_tensor(x)), default=0.0) / 20
     for topic in topics:
         assert len(actual[topic]) == len(expected[topic]), f"the number of {topic} differs"
         for got, wanted in zip(actual[topic], expected[topic]):
@@ -120,8 +131,7 @@ def _assert_same(actual, expected, topics, rtol, atol):
                 assert got == wanted, f"{topic}: {got}, but in eager {wanted}"
                 continue
             # Sums run in another order, so the error grows with the largest entry.
-            scale = torch.as_tensor(wanted).to_dense().flatten().to(torch.complex128).abs()
-            scale = max([1.0, *scale[scale.isfinite()].tolist()])
+            scale = max(_largest(wanted), min(floor, 0.05))
             exact = torch.is_tensor(wanted) and not (
                 wanted.is_floating_point() or wanted.is_complex()
             )
@@ -162,10 +172,10 @@ def check(name, setting):
     for number, case in enumerate(samples.cases(name, setting)):
         topics = ("dtypes", "layouts", *("values", "gradients") * case.deterministic)
         expected = Run(case, setting._replace(device="cpu"), tracked=False)
-        backward = not (setting.subject == "autocast" and expected.errors)
+        backward = not (setting.subject in ("autocast", "variants") and expected.errors)
         if not backward:  # some of eager's formulas cannot mix dtypes
-            expected = Run(case, setting, tracked=False, backward=False)
-        if expected.errors and setting.subject in ("autocast", "second derivatives"):
+            expected = Run(case, setting._replace(device="cpu"), tracked=False, backward=False)
+        if expected.errors and setting.subject in ("autocast", "second derivatives", "variants"):
             continue  # eager lacks the dtype, or the formula
         actual = Run(case, setting, tracked=True, backward=backward)
         error = _difference(actual, expected, topics)

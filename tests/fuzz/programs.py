@@ -1,21 +1,33 @@
 """Random programs, as source text. Each line is chosen by looking at what eager has so far."""
 
+import json
 import math
 import warnings
 
+import numpy as np
 import torch
+
+MODULES = {"torch": torch, "np": np, "json": json}
+
+
+# The ways by which a size comes back, through Python and numpy.
+_TRIPS = [
+    *["{}"] * 12,
+    *("np.int64({})", "int(np.float32({}))", "len(range({}))", "json.loads(json.dumps(int({})))"),
+]
 
 
 class Writer:
     """Grows a program line by line, keeping the lines that eager accepts."""
 
+    compares_layouts = True
     spare = 1  # how many times longer than needed a mask's literal is
 
     def __init__(self, rng):
         self.rng = rng
         self.lines = []
         self.names = []
-        self.scope = {"torch": torch, "device": "cpu"}
+        self.scope = MODULES | {"device": "cpu"}
         self.dynamic = False
         self.wild = False  # a symbolic as_strided has left some order of strides open
         self.loose = set()  # names whose offset derives from a stride that the contract leaves free
@@ -65,7 +77,8 @@ class Writer:
         value = self.rng.randint(low, max(low, high))
         if tensor.dim() and self.rng.random() < 0.25:
             dim = self.rng.randrange(tensor.dim())
-            return f"{name}.shape[{dim}] + {value - tensor.shape[dim]}"
+            size = self.rng.choice(_TRIPS).format(f"{name}.shape[{dim}]")
+            return f"{size} + {value - tensor.shape[dim]}"
         return str(value)
 
     def is_degenerate(self, x):
@@ -200,6 +213,26 @@ def compute(w):
     w.define(rng.choice(options))
 
 
+def variant(w):
+    """Other dtypes and spellings. A result's dtype shows in the values of the tensor it makes."""
+    rng, (name, x) = w.rng, w.pick()
+    if not x.dim() or w.is_degenerate(x):
+        return
+    dim, size = rng.randrange(x.dim()), f"{name}.size(axis=0)"
+    dtype = rng.choice(["uint8", "int32", "int64", "float64", "bool"])
+    cast = f"{name}.detach().nan_to_num().clamp(0, 9).round().to(torch.{dtype}, non_blocking=True)"
+    twins = rng.sample(["2", "2.0", "True", size, f"{size} / 1", f"{size} * 1.0", "np.int64(2)"], 2)
+    options = [[f"{cast} {sign} ({number})" for number in twins] for sign in ("+", "*", ">")] + [
+        [f"{cast}.sum(axis={dim}, keepdims=True)"],
+        [f"{cast}.cumsum(axis={dim})"],
+        [f"torch.add({cast}, {size}, out={name}.new_empty(0))"],
+        [f"{name}[torch.arange({size}, dtype=torch.int32, device=device).flip(0)]"],
+        [f"{name}.new({name}.size()).fill_({size})"],
+    ]
+    for result in rng.choice(options):
+        w.define(f"(r := {result}).float() + r.element_size() / 8 + r.is_floating_point()")
+
+
 def view_chain(rng):
     """Views, ``as_strided`` and writes. Also returns how many lines precede the block."""
     w = Writer(rng)
@@ -239,7 +272,9 @@ def whole_program(rng, writer=Writer):
     if differentiable := rng.random() < 0.6:
         _differentiate(w)
     w.begin()
-    return _steps(w, [select, view, view, write, compute, compute, compute], differentiable)
+    return _steps(
+        w, [select, view, view, write, compute, compute, compute, variant], differentiable
+    )
 
 
 def reshape(w):
@@ -247,6 +282,41 @@ def reshape(w):
     if not w.is_degenerate(x):
         options = [".reshape(-1)", ".contiguous()", ".view(-1)", ".flatten(-2)", ".mT.flatten(-2)"]
         w.define(name + w.rng.choice(options), parent=name)
+
+
+def one_row_program(rng):
+    """A ``reshape`` or ``contiguous`` that may be a view by a size of 1, and writes to both."""
+    w = Writer(rng)
+    w.compares_layouts, w.dynamic = False, True
+    w.base([rng.randint(2, 4) for _ in range(rng.randint(2, 3))])
+    if differentiable := rng.random() < 0.5:
+        _differentiate(w)
+    name, x = w.pick()
+    dim, count = rng.randrange(x.dim()), rng.choice([1, 1, 1, 2, 4])
+    mask = f"torch.arange({x.shape[dim]}, device=device) < {count}"
+    w.define(f"{name}[{':, ' * dim}{mask}].contiguous() * 1")
+    cuts = [
+        "",
+        ".mT",
+        "[..., :2]",
+        "[..., 1:]",
+        "[:, :1]",
+        ".transpose(0, 1)",
+        f"[:, :{w.names[-1]}.size(0)]",
+    ]
+    w.define(w.names[-1] + rng.choice(cuts) + rng.choice(cuts))
+    source = w.names[-1]
+    for _ in range(rng.randint(1, 2)):
+        w.define(
+            source + rng.choice([".reshape(-1)", ".contiguous()", ".flatten(0, 1)", ".flatten(-2)"])
+        )
+    for _ in range(rng.randint(1, 3)):
+        target = rng.choice(w.names[-4:])
+        w.emit(target + rng.choice(["", "[-1]"]) + rng.choice([".mul_(3)", ".add_(2)"]))
+    if differentiable:
+        total = " + ".join(f"({name} * {name}.detach().sin()).sum()" for name in w.names[-4:])
+        w.define(f"torch.autograd.grad({total}, leaf)[0]")
+    return w, 1
 
 
 def window_program(rng):

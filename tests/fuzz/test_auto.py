@@ -49,14 +49,14 @@ class Writer(programs.Writer):
 
 
 def run(lines, inputs, device):
-    names = {"torch": torch, "device": device, **inputs}
+    names = {**programs.MODULES, "device": device, **inputs}
     exec(compile("\n".join(lines), f"<fuzz {hash(tuple(lines))}>", "exec"), names)
     return {k: v for k, v in names.items() if k[0] == "t" and torch.is_tensor(v)}
 
 
 def outline(lines, inputs):
     """After each line that eager runs, what decides whether the contract leaves a result open."""
-    names, found = {"torch": torch, "device": "cpu", **inputs}, []
+    names, found = {**programs.MODULES, "device": "cpu", **inputs}, []
     with (
         warnings.catch_warnings(),
         contextlib.suppress(RuntimeError, IndexError, ValueError, UserWarning),

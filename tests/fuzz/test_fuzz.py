@@ -75,7 +75,7 @@ def finish_step():
 def check(writer, early, device, padding):
     source = "\n".join([*writer.lines[:early], "# track", *writer.lines[early:]])
     try:
-        scope = {"torch": torch, "device": device}
+        scope = programs.MODULES | {"device": device}
         try:
             exec("\n".join(writer.lines[:early]), scope)
             made = all(scope[n].shape == writer.scope[n].shape for n in writer.names if n in scope)
@@ -84,7 +84,7 @@ def check(writer, early, device, padding):
         except RuntimeError:
             made = False
         if not made:  # views that stock torch_xla cannot make go in the block
-            early, scope = 1, {"torch": torch, "device": device}
+            early, scope = 1, programs.MODULES | {"device": device}
             exec(writer.lines[0], scope)
         with symshape.track(padding=padding) as trace:
             for line in writer.lines[early:]:
@@ -108,6 +108,8 @@ def check(writer, early, device, padding):
                 atol=1e-3,
                 msg=lambda text, name=name: f"{name}: {text}",
             )
+            if not writer.compares_layouts:
+                continue
             if wanted.numel():
                 pairs = zip(wanted.shape, strides, wanted.stride())
                 assert all(n == 1 or a == b for n, a, b in pairs), (name, strides, wanted.stride())
@@ -126,6 +128,8 @@ def check(writer, early, device, padding):
             programs.view_chain, "xla", 40, 500, marks=[pytest.mark.xla, pytest.mark.core]
         ),
         pytest.param(programs.whole_program, "xla", 25, 500, marks=pytest.mark.xla),
+        (programs.one_row_program, "cpu", 100, 3000),
+        pytest.param(programs.one_row_program, "xla", 8, 200, marks=pytest.mark.xla),
         (programs.window_program, "cpu", 100, 3000),
         pytest.param(programs.window_program, "xla", 8, 200, marks=pytest.mark.xla),
     ],

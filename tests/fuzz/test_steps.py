@@ -125,7 +125,7 @@ def _start(device):
     w, table = torch.tensor([0.5, -1, 2]).to(device).requires_grad_(), torch.ones(2, 3).to(device)
     state = {"sum": torch.zeros(()).to(device), "calls": 1, "backwards": 0, "view": table[1]}
     return {
-        **{"torch": torch, "checkpoint": torch.utils.checkpoint.checkpoint, "device": device},
+        **{**programs.MODULES, "checkpoint": torch.utils.checkpoint.checkpoint, "device": device},
         **{"Stop": Stop, "Scaled": Scaled, "optimizer": torch.optim.SGD([w], 0.01, momentum=0.5)},
         **{"w": w, "table": table, "row": table[0], "state": state},
         **{"kept": [], "log": [], "open_losses": []},

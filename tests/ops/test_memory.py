@@ -45,7 +45,8 @@ def test_memory_is_let_go_with_its_storage_object(x):
     try:
         with symshape.track(padding="bound"):
             h = x[x[:, 0] > 0] * 2
-            memory, ours = h.untyped_storage(), weakref.ref(h._storage)
+            memory = h.untyped_storage()  # which on the CPU is the memory itself
+            ours = weakref.ref(memory if x.is_cpu else h._storage)
             del h
             assert ours() is not None
             del memory

@@ -47,10 +47,13 @@ def _mismatch(ours, eagers):
 def difference(loop, found):
     """The first way in which the tensors of a step of ``found`` are not eager's, if there is one.
 
+    Also gives whether a step needed a nudge.
+
     A gradient jumps where rounding takes a ReLU's input across zero. So a step is also right if
     eager gives the same after a nudge of the size of rounding.
     """
     mismatches = [_mismatch(*pair) for pair in zip(found, _in_eager(loop), strict=True)]
+    is_nudged = any(mismatches)
     for seed in range(_NUDGES):
         if not any(mismatches):
             break
@@ -58,4 +61,5 @@ def difference(loop, found):
         mismatches = [
             first and _mismatch(*pair) and first for first, pair in zip(mismatches, pairs)
         ]
-    return next((f"step {at}, {text}" for at, text in enumerate(mismatches, 1) if text), None)
+    wrong = (f"step {at}, {text}" for at, text in enumerate(mismatches, 1) if text)
+    return next(wrong, None), is_nudged

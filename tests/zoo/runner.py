@@ -15,6 +15,7 @@ class Outcome:
     reads: float | None = None  # of the device, in a step after the warm-up
     followed: int = 0  # of the steps after the warm-up
     fault: str = ""
+    is_nudged: bool = False
 
     @property
     def is_followed(self):

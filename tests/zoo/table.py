@@ -25,7 +25,8 @@ to the device, as torch_xla requires.
 | right | The output, the loss, every gradient and every new weight are CPU eager's on each step. \
 An entry may differ by 1e-3 of its tensor's largest, plus 1e-6 of the step's. \
 Since a ReLU's gradient jumps, \
-a step may instead match one of 16 eager runs whose layers are nudged by one rounding error. \
+a step may instead match one of 16 eager runs whose layers are nudged by one rounding error: \
+the table then says "nudged". \
 **wrong** is a different answer with no error. |
 | settled | At most one of the last six steps compiles anything, by XLA's own count. |
 | reads | Transfers from the device in one of those steps, on average, by XLA's own count. |
@@ -46,6 +47,7 @@ _LIBRARY = """
 
 def row(outcome):
     right = {"right": "yes", "wrong": "**wrong**"}.get(outcome.verdict, outcome.verdict)
+    right += ", nudged" * (outcome.is_right and outcome.is_nudged)
     settled = "yes" if outcome.is_settled else "no"
     reads = "" if outcome.reads is None else f"{round(outcome.reads, 1):g}"
     fault = outcome.fault.replace("|", r"\|")

@@ -29,5 +29,5 @@ def test_no_nudge_excuses_an_error_of_one_in_a_hundred():
     def loop(device, report):
         report(layer(x))
 
-    assert difference(loop, [[layer(x)]]) is None
-    assert difference(loop, [[layer(x) * 1.01]]).startswith("step 1, tensor 0")
+    assert difference(loop, [[layer(x)]]) == (None, False)
+    assert difference(loop, [[layer(x) * 1.01]])[0].startswith("step 1, tensor 0")

@@ -59,10 +59,11 @@ def check(name):
     print(name, compiles, *trace.recompiles, *trace.syncs, sep="\n  ", file=sys.stderr)
     print(followed, *symshape.explain(trace).departures, sep="\n  ", file=sys.stderr)
     is_settled, reads = sum(map(bool, compiles[WARM_UP:])) <= 1, reads[WARM_UP:]
-    wrong = difference(loop, [[x.cpu() for x in step] for step in found])
+    wrong, is_nudged = difference(loop, [[x.cpu() for x in step] for step in found])
     fault = wrong or (_at_fault(trace, is_settled) if any(reads) or not is_settled else "")
     verdict, warm = "wrong" if wrong else "right", followed[-1] - followed[WARM_UP - 1]
     outcome = Outcome(name, verdict, is_settled, sum(reads) / len(reads), warm, fault)
+    outcome.is_nudged = is_nudged
     if not (fault or outcome.is_followed):
         worst = max(symshape.explain(trace).departures, key=lambda departure: departure.count)
         outcome.fault = f"`{worst.site}`: {worst.cause}"

@@ -145,11 +145,6 @@ def dimension_size(tensor: torch.Tensor, dim: int) -> torch.Tensor:
     return _binding("_get_xla_tensor_dimension_size")(tensor, dim)
 
 
-def is_about_native_sizes(error: RuntimeError) -> bool:
-    """Few ops can take a natively dynamic tensor."""
-    return "XLASymNodeImpl" in str(error)
-
-
 def bounded_shape(tensor: torch.Tensor) -> list[tuple[int, bool]]:
     """For each dimension, its size or upper bound, and whether it is natively dynamic."""
     shape = private("torch_xla.core.xla_builder", "tensor_shape")(tensor)

@@ -20,8 +20,8 @@ from symshape.backends.xla.bindings import Op
 _library = torch.library.Library("symshape", "FRAGMENT")
 
 
-@functools.lru_cache(maxsize=1024)
-def _built(build: Func, operands: tuple[Hashable, ...], constants: tuple[Hashable, ...]) -> Op:
+@functools.lru_cache(maxsize=1024, typed=True)
+def _built(build: Func, operands: tuple[Hashable, ...], *constants: Hashable) -> Op:
     builder = xla.builder()
     blanks = [torch.empty(shape, dtype=dtype, device=where) for shape, dtype, where in operands]  # type: ignore[misc,has-type]
     return builder.create_computation(
@@ -48,7 +48,7 @@ def run_all(
 ) -> list[Tensor]:
     """``run``, for a computation that may give a tuple."""
     kinds = tuple((x.shape, x.dtype, x.device) for x in operands)
-    results = xla.run_computation(build.__name__, operands, _built(build, kinds, constants))
+    results = xla.run_computation(build.__name__, operands, _built(build, kinds, *constants))
     return [
         labelled(core.from_functional(x) if core.is_functional(x) else x, dtype) for x in results
     ]

@@ -20,7 +20,7 @@ from symshape._compat.trees import map_values, tensors_in
 from symshape.dispatch.meta.queries import PLAIN_SIZES, QUERIES, plain_layout, plain_sizes
 from symshape.dispatch.registry import FUNCTIONS
 from symshape.errors import SymShapeError
-from symshape.runtime.context import refusal, using
+from symshape.runtime.context import here, refusal, using
 from symshape.runtime.numbers.wrappers import SYMBOLIC
 from symshape.runtime.sizes import to_term
 from symshape.runtime.syncs import read
@@ -97,7 +97,7 @@ def call(run: Func, func: Func, types: Types, args: Args, kwargs: Kwargs) -> Res
             return at_true_sizes(handled, *args, **kwargs)
         return run(func, types, args, kwargs)
     except RuntimeError as error:
-        may_help = transforms.wanted_plain_sizes(error) or (func in FUNCTIONS and not is_backward)
+        may_help = _may_want_sizes(error, args) or (func in FUNCTIONS and not is_backward)
         if not may_help or isinstance(error, SymShapeError) or _versions(args, kwargs) != before:
             raise
     try:
@@ -106,12 +106,20 @@ def call(run: Func, func: Func, types: Types, args: Args, kwargs: Kwargs) -> Res
         with _true_sizes():  # autograd would find no path to aliases of its inputs
             return run(func, types, args, kwargs)
     except RuntimeError as error:
-        if not transforms.wanted_plain_sizes(error):
+        if not _may_want_sizes(error, args):
             raise
         raise refusal(
-            "transforms an op for which torch needs plain sizes.\n"
-            "Give the tensor those beforehand: x = x.reshape([int(n) for n in x.shape])."
+            f"transforms an op that fails on a tracked tensor: {error}\n"
+            "If torch needs plain sizes, give the tensor those beforehand: "
+            "x = x.reshape([int(n) for n in x.shape])."
         ) from error
+
+
+def _may_want_sizes(error: RuntimeError, args: Args) -> bool:
+    """C++ raises no error of its own kind when a wrapper cannot tell it plain sizes."""
+    has_wrappers = transforms.is_transformed() or any(map(transforms.is_wrapper, tensors_in(args)))
+    is_generic = type(error) is RuntimeError and core.is_from_cpp(error)
+    return is_generic and has_wrappers and bool(here().scope.variables)
 
 
 def call_in_graph(run: Func, func: Func, types: Types, args: Args, kwargs: Kwargs) -> Result:

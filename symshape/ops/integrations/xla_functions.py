@@ -19,6 +19,7 @@ from symshape.dispatch.registry import unseen
 from symshape.ops._kit.foreign import call_on_plain, require_static, write_back
 from symshape.ops._kit.true_size import plain_copy
 from symshape.runtime.context import is_tracking, untracked
+from symshape.runtime.numbers.symint import is_ours
 from symshape.runtime.pending import read_checks
 from symshape.runtime.syncs import sync
 from symshape.tensors.tensor import Reentrant, Tracked, is_strideless_view, layout_of, unwrap
@@ -130,12 +131,16 @@ def download(func: Func, tensors: list[Tensor]) -> Result:
 def to_host(func: Func, data: Argument, *args: Argument, **kwargs: Argument) -> Result:
     """For ``xm.save``, which would pass over a subclass and leave it on the device."""
     read_checks()
-    data = xla.replace_tensors(data, _is_ours, lambda x: plain_copy(x.detach(), "saving"))
-    return func(data, *args, **kwargs)
+    return func(xla.replace_tensors(data, _is_ours, _saved), *args, **kwargs)
+
+
+def _saved(value: Argument) -> Argument:
+    return value.node.read("saving") if is_ours(value) else plain_copy(value.detach(), "saving")
 
 
 def _is_ours(value: object) -> bool:
-    return isinstance(value, Reentrant) or (type(value) is Tensor and is_strideless_view(value))
+    is_view = type(value) is Tensor and is_strideless_view(value)
+    return is_view or isinstance(value, Reentrant) or is_ours(value)
 
 
 @hook("torch_xla.distributed.spmd.xla_sharded_tensor", "no_dispatch")

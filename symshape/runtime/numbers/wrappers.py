@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 import numbers
 import operator
-import sys
 from typing import Any
 
 import numpy as np
@@ -14,7 +13,8 @@ from torch import Tensor
 
 from symshape._compat.core import Args, Argument, Func, Kwargs, Result, Types
 from symshape.runtime.context import active
-from symshape.runtime.shown import faces_the_program
+from symshape.runtime.host_ints import HostInt
+from symshape.runtime.shown import asker
 
 
 class _Hook:
@@ -118,9 +118,9 @@ def _operator(kind: type, name: str, reflected: bool) -> Func:
     def method(self: SymNumber, other: Argument) -> Result:
         if isinstance(other, np.number | np.bool_):
             other = other.item()
-        elif type(other) is int and other > 1 and (context := active()) and context.engine:
-            is_asked = context.scope.has_auto and faces_the_program(1)
-            other = context.engine.as_size(other, sys._getframe(1)) if is_asked else other
+        elif type(other) in (int, HostInt) and (context := active()) and context.scope.has_auto:
+            other = context.engine.as_size(other, asker(1)) if context.engine else other
+        other = int(other) if type(other) is HostInt else other
         truths = [isinstance(x, bool | torch.SymBool) for x in (self, other)]
         if any(truths) and not isinstance(other, Tensor) and not (all(truths) and name in _LOGICAL):
             operands = _as_int(self), _as_int(other)

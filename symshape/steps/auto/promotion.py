@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import itertools
 import operator
 from collections.abc import Callable, Hashable, Iterable
@@ -16,7 +17,9 @@ from symshape.backends import traits
 from symshape.dispatch import mirrors
 from symshape.layouts.layout import Sizes
 from symshape.ops._kit.inputs import uploaded_from
+from symshape.runtime.capacity import bucket
 from symshape.runtime.context import here, untracked
+from symshape.runtime.host_ints import HostInt
 from symshape.runtime.numbers import extremes
 from symshape.runtime.numbers.symint import to_symint
 from symshape.runtime.numbers.wrappers import SYMBOLIC, SymInt
@@ -41,8 +44,15 @@ _TAKING_SIZES = {  # after a tensor
     *("repeat", "narrow", "as_strided", "split", "split_with_sizes"),
 }
 
-_SIZED = _FROM_SIZES | _TAKING_SIZES - {"unflatten", "narrow", "split", "split_with_sizes"}
-_SIZED |= {"interpolate"}
+_SIZED = _FROM_SIZES | {"new_zeros", "new_ones", "new_empty", "new_full", "expand", "interpolate"}
+_LEAST_PADDING = 16  # that the symbol for an amount of it has room for
+
+
+def symbolic(value: Argument) -> Argument:
+    """An argument with a ``SymInt`` for each ``HostInt``."""
+    if type(value) is slice:
+        return slice(*map(symbolic, (value.start, value.stop, value.step)))
+    return to_symint(to_term(value)) if type(value) is HostInt else value
 
 
 class Promotion:
@@ -52,6 +62,7 @@ class Promotion:
 
     def __init__(self, func: Func, site: CallSite, where: torch.device) -> None:
         self.name, self.slots, self.where = getattr(func, "__name__", ""), site.slots, where
+        self.related: dict[int, Dim] = {}  # terms for the numbers at some positions
         self.positions = itertools.count()
         self.target: Tensor | None = None  # what it writes to
         self.held: list[Argument] = []  # new symbols' names last as long as something holds them
@@ -66,7 +77,8 @@ class Promotion:
         if (binding := symbols.bind(slot, source, meaning, self.where, bounds)) is None:
             return source
         self.bindings.append(binding)
-        return symbol(binding.name)
+        self.held.append(hold(found := symbol(binding.name)))
+        return found
 
     def pad_arrivals(self, args: Args, kwargs: Kwargs) -> None:
         """Only that part of ``arguments`` which changes tensors in place."""
@@ -85,6 +97,8 @@ class Promotion:
         self.target = args[0] if writes and args else kwargs.get("out")
         if name == "interpolate" and args and kwargs.get("recompute_scale_factor"):
             kwargs = kwargs | self._size_for_factor(args[0], kwargs)
+        if name in ("view", "reshape") and self.tensors and not (kwargs or self.is_for_arrivals):
+            self._relate(layout_of(args[0]).sizes, leaves(args[1:]))
         if name in _FILLING and args and type(args[-1]) is bool:
             return [*map(self._argument, args[:-1]), self._truth(args[-1])], kwargs
         return (
@@ -92,10 +106,20 @@ class Promotion:
             {k: v if k in _DIMENSIONS else self._argument(v) for k, v in kwargs.items()},
         )
 
-    def _argument(self, value: Argument) -> Argument:
+    def _relate(self, sizes: Sizes, shape: Args) -> None:
+        """The numbers of a new shape have a relation to the old, even before they have varied."""
+        if shape and all(type(n) is int for n in shape):
+            slots = [copy.copy(self.slots[at]) for at in range(1, len(shape) + 1)]
+            for slot, number in zip(slots, shape):
+                slot.observe(number)
+            found = relations.of_a_reshape(sizes, slots)
+            self.related = {at: found[slot] for at, slot in enumerate(slots, 1) if slot in found}
+
+    def _argument(self, value: Argument, is_a_bound: bool = False) -> Argument:
         kind = type(value)
         if kind is slice:
-            return slice(*map(self._argument, (value.start, value.stop, value.step)))
+            start, stop = self._argument(value.start), self._argument(value.stop, is_a_bound=True)
+            return slice(start, stop, self._argument(value.step))
         if kind in (tuple, torch.Size) or (kind is list and not self.name.endswith("etitem__")):
             if len(value) > _LONGEST_LIST and not isinstance(value[0], Tensor):
                 return value
@@ -108,11 +132,11 @@ class Promotion:
         if kind is Tensor and self._is_a_size(position, value):
             with untracked():
                 kind, value = int, int(value)
-        if kind is int or kind is SymInt or _is_an_index(value):
-            number = to_term(value) if kind is SymInt else operator.index(value)
+        if kind in (int, HostInt, SymInt) or _is_an_index(value):
+            number = to_term(value) if kind in (HostInt, SymInt) else operator.index(value)
             meaning = f"an argument of {self.name.strip('_')} that varies"
             meaning = "a size of the result, which varies" if self.name == "regrown" else meaning
-            found = self._own(position, self._either(number), meaning, may_be_shown=True)
+            found = self._number(position, self._either(number), meaning, is_a_bound)
             return value if type(found) is int else to_symint(found)
         if self.name == "__getitem__" and _is_list_of_indices(value):
             indices = torch.as_tensor(value, device=traits.CPU)
@@ -134,20 +158,31 @@ class Promotion:
         self.extreme = None
         return found.value
 
-    def _own(self, key: Hashable, size: Dim, meaning: str, may_be_shown: bool = False) -> Dim:
+    def _number(self, position: int, number: Dim, meaning: str, is_a_bound: bool) -> Dim:
+        """A term for a number that stands for a size, or else a symbol if it varies here."""
+        if type(number) is not int or self.name == "regrown":
+            return self._own(position, number, meaning)
+        slot = self.slots[position]
+        needs_symbol = slot.observe(number)
+        given = (n for x in self.tensors for n in layout_of(x).sizes)
+        found = self.related.get(position)
+        if found is None:
+            found = relations.find(slot, given, is_a_bound or self.name in _SIZED)
+        if found is not None:
+            self.held.append(hold(found))
+            return found
+        if self.name == "pad" and slot.varies and number >= 0:  # of which 0 and 1 mean nothing else
+            return self._symbol(
+                slot, number, meaning, (0, max(bucket(slot.largest), _LEAST_PADDING))
+            )
+        return self._symbol(slot, number, meaning) if needs_symbol else number
+
+    def _own(self, key: Hashable, size: Dim, meaning: str) -> Dim:
         """``size``, or if it varies here, a symbol for it."""
-        if (known := symbols.known(size)) is None:
+        known = symbols.known(size)
+        if known is None or not self.slots[key].observe(*known):
             return size
-        slot, related = self.slots[key], None
-        needs_symbol = slot.observe(*known)
-        if may_be_shown and type(size) is int and self.name != "regrown":
-            given = (n for x in self.tensors for n in layout_of(x).sizes)
-            related = relations.find(slot, given, self.name in _SIZED)
-        if related is None and not needs_symbol:
-            return size
-        found = self._symbol(slot, size, meaning) if related is None else related
-        self.held.append(hold(found))
-        return found
+        return self._symbol(self.slots[key], size, meaning)
 
     def _size_for_factor(self, image: Tensor, kwargs: Kwargs) -> Kwargs:
         """A factor that varies, and that only gives the result's size, is replaced by that size."""
@@ -212,7 +247,7 @@ def _is_an_index(value: Argument) -> bool:
 def _is_list_of_indices(value: Argument) -> bool:
     if isinstance(value, np.ndarray):
         return value.dtype == np.int64 and min(value.strides, default=-1) >= 0
-    return type(value) is list and bool(value) and all(type(n) is int for n in value)
+    return type(value) is list and bool(value) and all(type(n) in (int, HostInt) for n in value)
 
 
 def is_from_data(func: Func) -> bool:

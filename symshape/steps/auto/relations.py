@@ -7,18 +7,21 @@ that follows the call checks it on the host.
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterable, Iterator
+import math
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
+from symshape.layouts.layout import Sizes
 from symshape.runtime.context import here
 from symshape.runtime.shown import Shown
 from symshape.steps.auto.call_sites import Observed
 from symshape.symbolic.evaluate import evaluate
-from symshape.symbolic.terms import Dim, Term, product
+from symshape.symbolic.terms import Dim, Term, product, symbols_of
 
 _MOST_FACTORS = 8  # the latest sizes, of which pairs are tried
 _LARGEST_DIVISOR = 64
 _MOST_MISSES = 2
+_MOST_TRIES = 256
 
 
 class _Size(NamedTuple):
@@ -98,5 +101,66 @@ def find(slot: Observed, given: Iterable[Dim], is_a_size: bool) -> Term | None:
         found = (
             s.term for s in equal if was_related or before is None or s.before in (None, before)
         )
-    slot.relation = next((term * sign for term in found if type(term) is Term), None)
+    slot.relation = next((t for t in (term * sign for term in found) if type(t) is Term), None)
     return slot.relation
+
+
+def _groups(old: Sequence[int], new: Sequence[int]) -> Iterator[tuple[slice, range]]:
+    """The shortest runs of two shapes that have equally many elements."""
+    ends = {math.prod(old[:end]): end for end in range(len(old) + 1)}
+    start = first = 0
+    for last in range(1, len(new) + 1):
+        if (end := ends.get(math.prod(new[:last]))) is not None and new[last - 1] > 1:
+            yield slice(start, end), range(first, last)
+            start, first = end, last
+
+
+def _factors(whole: Dim, slots: list[Observed], pool: list[_Size]) -> Sequence[Dim]:
+    """Terms for the numbers in ``slots`` whose product is ``whole``, whatever its symbols are."""
+    values: list[int] = [slot.value for slot in slots]  # type: ignore[misc]
+    options = [
+        [
+            *(
+                s.term
+                for s in sorted(pool, key=lambda s: s.before != slot.previous)
+                if s.now == n > 1
+            ),
+            n,
+        ][-_MOST_FACTORS:]
+        for slot, n in zip(slots, values)
+    ]
+    for chosen in itertools.islice(itertools.product(*options), _MOST_TRIES):
+        if product(chosen) == whole:
+            return chosen
+    moving = [at for at, slot in enumerate(slots) if slot.varies and values[at] > 1]
+    if len(moving) > 1:
+        return values
+    at = moving[0] if moving else next(at for at, n in enumerate(values) if n > 1)
+    return [*values[:at], whole // (math.prod(values) // values[at]), *values[at + 1 :]]
+
+
+def of_a_reshape(sizes: Sizes, slots: list[Observed]) -> dict[Observed, Dim]:
+    """Terms for the numbers of a new shape, as far as the ``sizes`` that it is for decide them."""
+    scope = here().scope
+    if not scope.is_auto(symbols_of(sizes)):
+        return {}
+    old: list[int] = list(map(scope.value_of, sizes))
+    new: list[int] = [slot.value for slot in slots]  # type: ignore[misc]
+    if new.count(-1) == 1 and 0 not in new:
+        new[new.index(-1)] = math.prod(old) // -math.prod(new)
+    if min(new) < 1 or math.prod(old) != math.prod(new):
+        return {}
+    seen = (size for layout in reversed(scope.step.events) for size in layout.sizes)
+    pool = list(_measured([*sizes, *reversed(scope.state[Shown]), *seen]))
+    found: dict[Observed, Dim] = {}
+    for run, places in _groups(old, new):
+        group = [slots[at] if slots[at].value != -1 else _inferred(new[at]) for at in places]
+        if type(whole := product(sizes[run])) is Term:
+            found |= dict(zip(group, _factors(whole, group, pool)))
+    return {slot: term for slot, term in found.items() if type(term) is Term}
+
+
+def _inferred(value: int) -> Observed:
+    slot = Observed()
+    slot.value, slot.varies = value, True
+    return slot

@@ -12,7 +12,7 @@ from torch import Tensor
 from symshape._compat import core
 from symshape._compat.core import Args, Func, Kwargs, Result
 from symshape._compat.transforms import is_transformed
-from symshape._compat.trees import tensors_in
+from symshape._compat.trees import map_values, tensors_in
 from symshape.backends import traits
 from symshape.backends.traits import backend_of
 from symshape.backends.xla import bindings as xla
@@ -26,6 +26,7 @@ from symshape.steps.auto import arrivals, growth, promotion, relations, symbols
 from symshape.steps.auto.call_sites import Visit, Visits
 from symshape.steps.auto.compiles import StepComparer, program_at
 from symshape.steps.auto.promotion import Promotion
+from symshape.symbolic.terms import Term
 from symshape.tensors.tensor import Shaped, Tracked
 
 # The modules of methods that only pass calls on.
@@ -110,6 +111,8 @@ class Watcher:
             call = call if moved is func else Promotion(moved, look.visit.site, look.where)  # type: ignore[union-attr]
             call.is_settled = is_settled
             return (moved, *call.arguments(args, kwargs)), call
+        if look.where and not promotion.is_from_data(func):
+            args, kwargs = map_values(promotion.symbolic, (args, kwargs))
         return (func, args, kwargs), None
 
     def note(self, look: Look, given: tuple[Args, Kwargs], result: Result) -> Seen | None:
@@ -131,14 +134,16 @@ class Watcher:
     def shown(self, result: Result) -> Result:
         if type(result) is not SymInt:
             return result
-        value = shown(to_term(result), self.context.scope)
+        value = shown(to_term(result), self.context.scope, None)
         return value if isinstance(value, int) else result
 
     def as_size(self, number: int, frame: FrameType) -> int | torch.SymInt:
         """For a number that the program combines with a ``SymInt``."""
-        if (visit := self.visits.visit("arithmetic", traits.CPU, frame)) is None:
+        if type(size := to_term(number)) is Term:
+            return to_symint(size)
+        if size <= 1 or (visit := self.visits.visit("arithmetic", traits.CPU, frame)) is None:
             return number
-        (slot := visit.site.slots[0]).observe(number)
+        (slot := visit.site.slots[0]).observe(size)
         found = relations.find(slot, (), is_a_size=False)
         return number if found is None else to_symint(found)
 
