@@ -22,13 +22,13 @@ from symshape.dispatch.plain_numbers import read_numbers
 from symshape.dispatch.registry import FUNCTIONS
 from symshape.dispatch.routes import dispatch
 from symshape.dispatch.writes.mutation import Rebind
-from symshape.runtime.context import Context, active, here, local, refusal
+from symshape.runtime.context import Context, active, here, local, refusal, untracked
 from symshape.runtime.numbers.symint import is_ours
 from symshape.runtime.numbers.wrappers import SymNumber
 from symshape.runtime.scope import Scope
 from symshape.tensors.pairs import pending, settle
 from symshape.tensors.placeholder import Placeholder, realize, realize_beneath_autograd
-from symshape.tensors.tensor import GradTracked, Reentrant, Tracked, become
+from symshape.tensors.tensor import GradTracked, Reentrant, Tracked, become, tracked
 
 _QUERIES = {id(op): query for op, query in QUERIES.items()}  # an op's own hash runs in Python
 
@@ -118,7 +118,9 @@ class FunctionMode(TorchFunctionMode):
                     return result.node.constant
                 return result
         except Rebind as rebind:
-            return self._rebind(rebind)
+            if not self._rebind(rebind, tensors_in(kwargs.get("out"))):
+                return rebind.returned
+            return self.__torch_function__(func, (*types, Tracked), args, kwargs)
         except (TypeError, RuntimeError) as error:
             if (plainer := read_numbers(error, args, kwargs)) is None:
                 raise
@@ -126,7 +128,8 @@ class FunctionMode(TorchFunctionMode):
         finally:
             local.context = outer
 
-    def _rebind(self, rebind: Rebind) -> Result:
+    def _rebind(self, rebind: Rebind, outs: list[Tensor]) -> bool:
+        """Whether to call again: the op may have been only one of those that fill ``outs``."""
         if fx.is_tracing():
             raise refusal(
                 "changes in place the layout of a plain tensor, which make_fx cannot follow.\n"
@@ -138,8 +141,10 @@ class FunctionMode(TorchFunctionMode):
                     "changes in place the layout of a plain tensor that requires grad, "
                     "to one that it cannot hold.\nUse the op that returns a new tensor."
                 ) from None
-            become(target, source)
-        return rebind.returned
+            with untracked():
+                is_out = any(target is out for out in outs)
+                become(target, tracked(target) if is_out else source)
+        return any(target is out for target, _ in rebind.changes for out in outs)
 
 
 def _call(func: Func, types: Types, args: Args, kwargs: Kwargs) -> Result:

@@ -9,24 +9,31 @@ import torch
 from symshape.backends.traits import backend_of
 from symshape.layouts.layout import Sizes
 from symshape.runtime.context import before_read, give_up, here, refusal
+from symshape.runtime.ladder import bucket, ladder_at
 from symshape.runtime.log.records import Variable
 from symshape.runtime.sizes import fetch, value_on_host
 from symshape.runtime.syncs import peek, read
 from symshape.symbolic import terms
 from symshape.symbolic.terms import Dim
 
-
-def bucket(value: int) -> int:
-    """The power of two at or above ``value``."""
-    return 1 << max(value - 1, 0).bit_length()
+_MOST_PADDING = 16
 
 
 def choose_capacity(variable: Variable) -> None:
     """Apply the padding policy to a new variable."""
-    context = here()
-    if context.options.capture:
-        context.options.capture.choose_capacity(variable)
-    elif (padding := context.options.padding_on(variable.value.device)) != "bound":
+    options, (low, high) = here().options, variable.bounds
+    where = variable.value.device
+    if options.climbs and backend_of(where).compiles_per_shape and 0 <= low <= high < math.inf:
+        is_known = variable.known is not None
+        if is_known or options.capture or not options.strict:  # a guess is checked by a read
+            variable.ladder = ladder_at((variable.site, variable.op), high, is_known)
+        if is_known and (rung := variable.ladder.choose(variable.known)) < high:  # type: ignore[arg-type,union-attr]
+            variable.capacity = low, rung
+        elif guess := here().guesses.get(variable.ladder):
+            variable.capacity = low, guess
+    elif options.capture:
+        options.capture.choose_capacity(variable)
+    elif (padding := options.padding_on(where)) != "bound":
         if variable.known is None:
             before_read()
             variable.known = value_on_host(variable)
@@ -75,11 +82,19 @@ def capacities_of(sizes: Sizes) -> tuple[int, ...]:
     return found
 
 
+def _is_snug(sizes: Sizes, shape: tuple[int, ...]) -> bool:
+    """Whether ``auto`` has padded it, and only by so much that its true size is what is large."""
+    scope = here().scope
+    if not scope.is_auto(terms.symbols_of(sizes)):
+        return False
+    return math.prod(shape) <= _MOST_PADDING * scope.value_of(terms.product(sizes))
+
+
 def reserve(sizes: Sizes, dtype: torch.dtype) -> tuple[int, ...]:
     """The shape of a buffer for ``sizes``, unless padding would take it past the budget."""
     context, shape = here(), capacities_of(sizes)
     wanted, budget = math.prod(shape) * dtype.itemsize, context.options.max_buffer_bytes
-    if wanted > budget and not all(map(context.scope.is_exact, sizes)):
+    if wanted > budget and not (all(map(context.scope.is_exact, sizes)) or _is_snug(sizes, shape)):
         raise refusal(
             f"needs a padded buffer of {wanted:,} bytes, over the budget of {budget:,}.\n"
             f"Sizes {sizes} are padded to {shape}.\n"

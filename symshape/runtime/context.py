@@ -88,6 +88,7 @@ class Context:
         self.reads = 0  # of the device, each of which ends a graph
         self.engine: Engine | None = None  # which sees the program's own calls alone
         self.state = Extensions()
+        self.guesses: dict[object, int] = {}  # by ladder, while calls are made again with less room
         self.fresh: list[Handle] = []  # of symbols that the running op has yet to put in a tensor
         self.backward_site = NOWHERE  # autograd's threads have no frame of the user's
         self.opener = 0, 0  # the id of the frame that opened its block, and the line

@@ -17,6 +17,8 @@ MAX_BUFFER_BYTES = 8 << 30
 
 
 class Capturing(Protocol):
+    padding: str
+
     def choose_capacity(self, variable: Variable) -> None:
         """Give a new variable a capacity below its bound, if the function speculates."""
 
@@ -54,6 +56,11 @@ class Options:
     def key(self) -> str:
         """Equal for equal options, and quick to hash."""
         return repr(self)
+
+    @property
+    def climbs(self) -> bool:
+        """Whether capacities are to follow a ladder, where the device compiles."""
+        return (self.capture or self).padding == "auto"
 
     def padding_on(self, where: torch.device) -> str:
         if not backend_of(where).has_values:

@@ -45,7 +45,7 @@ def _watched(mode: StepMode, site: Site) -> Iterator[None]:
     opener = _opening_frame()
     if opener and not mode.context.options.capture:  # whose calls are alike from any line
         opener = opener.f_back
-    mode.watcher = watcher = Watcher(mode.context, site, opener)
+    mode.watcher = watcher = Watcher(mode.context, site, opener, mode.tape.clear)
     del opener  # which would keep its tensors alive
     try:
         yield

@@ -15,8 +15,8 @@ from symshape._compat.core import Argument, Func, Result
 from symshape._compat.transforms import unobserved
 from symshape.backends.xla import bindings as xla
 from symshape.backends.xla import launching
-from symshape.runtime.capacity import bucket
 from symshape.runtime.context import active, here
+from symshape.runtime.ladder import NEGLIGIBLE, Guess
 from symshape.runtime.log.records import Variable
 from symshape.runtime.log.source import Site, user_site
 from symshape.runtime.options import Options
@@ -26,10 +26,6 @@ from symshape.steps.tape import Tape
 
 Maker: TypeAlias = tuple[Site, str]  # the line and op that make a symbol
 
-_HEADROOM = 1.125  # or a size near the top would soon overflow
-_REVIEWS = frozenset(128 * 8**n for n in range(6))  # so a long run pays for few new graphs
-_WORTH_A_GRAPH = 7 / 8
-_ALIGNMENT = 8
 _PATIENCE = 8  # recordings for one cause, before a warning
 _MOST_CAUSES = 64
 
@@ -46,8 +42,8 @@ def capture(
 
     Args:
         padding: With ``"bucket"``, buffers get a power of two above the sizes seen so far. If a
-            size outgrows its buffer, the torch calls are made again with more room. After many
-            calls, buffers that have proved much too long are cut to fit.
+            size outgrows its buffer, the torch calls are made again with more room. Once that
+            pays, buffers that have proved much too long are cut to fit.
         scalars: As for ``track``.
         auto: As for ``track``, and for the sizes of arguments too.
         strict: Raise ``SyncError`` at a read of the device, other than for a branch.
@@ -67,12 +63,14 @@ class Capture:
         self.traces = collections.Counter[str]()  # by cause, as are the calls that were tracked
         self.tracked = collections.Counter[str]()
         self._departures: dict[bool, str] = {}  # of the running call, by whether it was recorded
-        self._limits: dict[Maker, tuple[int, int]] = {}  # shared, as by the symbols of experts
-        self._largest: dict[Maker, int] = {}
+        self._guesses: dict[Maker, Guess] = collections.defaultdict(Guess)  # experts share one
+        self._limits: dict[Maker, tuple[int, int]] = {}  # which the tape has
+        self._largest: dict[Maker, int] = {}  # in the running call
 
     def choose_capacity(self, variable: Variable) -> None:
         if self.padding in ("bucket", "exact"):
             variable.capacity = self._fitting(variable, self._value(variable))
+            variable.ladder = self._guesses.get((variable.site, variable.op))
 
     def _value(self, variable: Variable) -> int:
         if variable.known is not None:
@@ -83,10 +81,12 @@ class Capture:
     def _fitting(self, variable: Variable, value: int) -> tuple[int, int]:
         maker, size = (variable.site, variable.op), abs(value)
         self._largest[maker] = max(size, self._largest.get(maker, 0))
-        if self.padding == "bucket":
-            size = bucket(math.ceil(size * _HEADROOM))
-        low, high = self._limits.get(maker, (0, bucket(0) if self.padding == "bucket" else 0))
-        self._limits[maker] = (low if value >= low else -size), (high if value <= high else size)
+        low, high = self._limits.get(maker, (0, 0))
+        if self.padding == "bucket" and not (high and low <= value <= high):
+            guess = self._guesses[maker]
+            size = guess.make_room(max(size, guess.usual))
+            high = max(high, size if value >= 0 else 1)
+        self._limits[maker] = (low if value >= low else -size), max(high, value)
         return self._limits[maker]
 
     def holds(self, variable: Variable, value: int) -> bool:
@@ -98,16 +98,13 @@ class Capture:
         return low <= value <= high
 
     def refine(self) -> bool:
-        """Whether capacities have just shrunk, to fit what the calls have seen."""
-        if self.padding != "bucket" or self.calls not in _REVIEWS:
-            return False
-        before = dict(self._limits)
-        for maker, (low, high) in before.items():
-            wanted = math.ceil(self._largest[maker] * _HEADROOM)
-            step = max(bucket(wanted) // 16, _ALIGNMENT)
-            if (finer := -(-wanted // step) * step) <= high * _WORTH_A_GRAPH:
-                self._limits[maker] = low, finer
-        return self._limits != before
+        """After a call, whether a lower rung has come to pay."""
+        largest, self._largest, before = self._largest, {}, len(self._limits)
+        for maker in largest.keys() & self._guesses.keys():
+            (guess := self._guesses[maker]).observe(largest[maker])
+            if guess.weight * (self._limits[maker][1] - (guess.capacity or math.inf)) >= NEGLIGIBLE:
+                del self._limits[maker]
+        return len(self._limits) < before
 
     def leave(self, cause: str, is_recorded: bool) -> None:
         self._departures.setdefault(is_recorded, cause)

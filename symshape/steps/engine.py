@@ -17,6 +17,7 @@ from symshape.runtime.log.records import NEW
 from symshape.runtime.pending import Pending
 from symshape.runtime.syncs import note_accelerator
 from symshape.steps import devices, following, history, keys, replaying, templates
+from symshape.steps.auto import loops
 from symshape.steps.auto.watcher import Look
 from symshape.steps.calls import Opaque, Unfollowable
 from symshape.steps.keys import key_of
@@ -93,6 +94,9 @@ class Engine(Suspensions, TorchFunctionMode):
             look = self.look(func, args, kwargs, frame)
             if look and self.watcher:
                 self.watcher.pad_arrivals(look, func, args, kwargs, self.involves)
+        if look and self.watcher and self.watcher.is_in_a_loop(look):
+            self.make_real(loops.CAUSE)
+            return self.run(func, args, kwargs, frame, look, saved_to)
         self.open(where)
         if (result := self.follow(func, args, kwargs, saved_to)) is not MISSED:
             return result
@@ -250,6 +254,8 @@ class Engine(Suspensions, TorchFunctionMode):
         with self.working():
             self.between_calls()
             look = look or self.look(func, args, kwargs, frame)
+            if is_in_a_loop := look and self.inside == 2 and watcher.is_in_a_loop(look):
+                watcher.rounds.before(look.visit.stack, look.where)  # type: ignore[arg-type,union-attr]
             if look:
                 (func, args, kwargs), call = watcher.promoted(
                     look, func, args, kwargs, self.involves
@@ -258,6 +264,8 @@ class Engine(Suspensions, TorchFunctionMode):
         if not look:
             return result
         with self.working():
+            if is_in_a_loop:
+                watcher.rounds.after(result, look.where)  # type: ignore[arg-type]
             result = call.result(result) if call else result
             watcher.note(look, (args, kwargs), result)
             return watcher.shown(result)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections.abc import Iterator
 
 import torch
@@ -40,18 +41,26 @@ def plainly() -> Iterator[None]:
         yield
 
 
+def _fetch(stretch: Stretch, source: Source) -> Argument:
+    origin = source.origin
+    if isinstance(origin, Number):
+        return stretch.numbers[origin.index]
+    if isinstance(origin, str):
+        return stretch.scope.variables[origin].value
+    return stretch.value_of(origin)
+
+
+def compute_alone(stretch: Stretch, flush: Flush) -> Values:
+    """Run the graph of a flush that starts from the stretch's inputs."""
+    values = {Ref(memory.ref): memory.data for memory in stretch.memories.values()}
+    with core.no_autograd():
+        flush.graph.run(values, functools.partial(_fetch, stretch), stretch.seeds)
+    return values
+
+
 def compute(stretch: Stretch) -> None:
     """Run the graphs of the flushes that have not had theirs run."""
-
-    def fetch(source: Source) -> Argument:
-        origin = source.origin
-        if isinstance(origin, Number):
-            return stretch.numbers[origin.index]
-        if isinstance(origin, str):
-            return stretch.scope.variables[origin].value
-        return stretch.value_of(origin)
-
-    values = stretch.values
+    values, fetch = stretch.values, functools.partial(_fetch, stretch)
     for memory in stretch.memories.values():
         values.setdefault(Ref(memory.ref), memory.data)
     for node in stretch.path[stretch.computed :]:
@@ -70,9 +79,9 @@ def compute(stretch: Stretch) -> None:
 class Maker:
     """Makes tensors from a stretch's values. Under ``plainly``."""
 
-    def __init__(self, stretch: Stretch, flush: Flush) -> None:
-        self.stretch, self.flush = stretch, flush
-        self.values: Values = dict(stretch.values)
+    def __init__(self, stretch: Stretch, flush: Flush, values: Values) -> None:
+        self.stretch, self.flush, self.values = stretch, flush, dict(values)
+        self.computed = values
         self._memories = list(stretch.memories.values())
         self._storages: dict[int, Storage] = {}
         self._taken: set[Ref] = set()
@@ -248,9 +257,9 @@ def _restore_state(stretch: Stretch, context: Context, flush: Flush, tensors: di
 
 def without_history(stretch: Stretch) -> None:
     """Make real the open results of a suspended stretch whose calls cannot be made again."""
-    flush = stretch.node.flush
+    flush, values = stretch.flushed
     with plainly():
-        maker = Maker(stretch, flush)
+        maker = Maker(stretch, flush, values)
         for slot, placeholder in stretch.live().items():
             tensor = maker.tensor(flush.kept[slot])
             if slot in flush.histories:

@@ -57,8 +57,7 @@ def _matches(stretch: Stretch, node: Node, numbers: list[float]) -> bool:
     for binding in bindings:
         if binding.variable:
             value = new[binding.name] = binding.value(numbers, lookup)
-            low, high = binding.variable.bounds
-            if not low <= value <= high:
+            if not binding.admits(value):
                 return False
     return all(evaluate(term, lookup) == numbers[at] for at, term in terms) and all(
         evaluate(term, lookup) == value for term, value in guards.items()

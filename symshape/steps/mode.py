@@ -20,14 +20,15 @@ from symshape.dispatch import mirrors, normalization
 from symshape.dispatch.block import opened
 from symshape.runtime.context import Context
 from symshape.runtime.pending import Pending, read_checks
-from symshape.steps import callbacks, flushing
-from symshape.steps.auto import arrivals, growth
+from symshape.steps import callbacks, charging, flushing
+from symshape.steps.auto import arrivals, growth, loops
 from symshape.steps.auto.watcher import named_devices
 from symshape.steps.engine import MISSED, Engine
 from symshape.steps.recording import sets_grads
 from symshape.steps.stretch import Stretch
+from symshape.symbolic.terms import Term
 from symshape.tensors.placeholder import Placeholder
-from symshape.tensors.tensor import Tracked
+from symshape.tensors.tensor import Shaped, Tracked, layout_of
 
 _HANDLERS: dict[Func, Func] = {}
 
@@ -88,7 +89,7 @@ class StepMode(Engine):
         else:
             self._start_afresh()
         if self.watcher:
-            self.watcher.visits.counts.clear()
+            self.watcher.restart()
 
     def after_backward(self) -> None:
         """Nothing else might end an eager device's stretch, in a loop with no optimizer."""
@@ -137,6 +138,7 @@ class StepMode(Engine):
             try:
                 self.end_step()
                 self.steps.end()
+                charging.charge(self.context, self.context.scope)
             finally:
                 self.context.engine = None
                 self.program.had_accelerator = self.context.has_accelerator
@@ -276,7 +278,7 @@ def backward(mode: StepMode, func: Func, args: Args, kwargs: Kwargs, frame: Argu
         mode.is_paused = bool(mode.is_paused and (mode.inside or mode.held))
         if mode.watcher:
             mode.show_watcher()
-            mode.watcher.visits.counts.clear()
+            mode.watcher.restart()
 
 
 _NUMBERS = _named("item tolist __bool__ __int__ __index__ __float__ __complex__")
@@ -355,6 +357,9 @@ def _to(mode: StepMode, func: Func, args: Args, kwargs: Kwargs, frame: FrameType
 @_handles(*_named("cat concat concatenate hstack vstack column_stack F.pad _nn.pad"))
 def _growing(mode: StepMode, func: Func, args: Args, kwargs: Kwargs, frame: FrameType) -> Result:
     """Under ``auto``, a result that grows from step to step starts from a symbol of its own."""
+    is_cat = func.__name__ in ("cat", "concat", "concatenate")
+    if is_cat and (joined := _joined(mode, args, kwargs, frame, is_cat)) is not None:
+        return joined
     result = mode.compute(func, args, kwargs, frame)
     if mode.watcher and mode.context.options.auto and "out" not in kwargs:
         with mode.working():
@@ -362,6 +367,56 @@ def _growing(mode: StepMode, func: Func, args: Args, kwargs: Kwargs, frame: Fram
         if dims:
             return mode.call(growth.regrown, (result, sizes), {"dims": dims}, frame)
     return result
+
+
+@_handles(torch.stack)
+def _stack(mode: StepMode, func: Func, args: Args, kwargs: Kwargs, frame: FrameType) -> Result:
+    joined = _joined(mode, args, kwargs, frame, is_cat=False)
+    return mode.compute(func, args, kwargs, frame) if joined is None else joined
+
+
+def _has_loops(mode: StepMode, args: Args, kwargs: Kwargs) -> bool:
+    is_plain = bool(args) and not (
+        kwargs.keys() - {"dim"} or mode.inside or core.saved_tensor_hooks()
+    )
+    return is_plain and mode.watcher is not None and mode.watcher.steps.program.has_loops
+
+
+def _joined(mode: StepMode, args: Args, kwargs: Kwargs, frame: FrameType, is_cat: bool) -> Result:
+    """The results of the rounds of a loop whose length varies, if that is what these are."""
+    if not (_has_loops(mode, args, kwargs) and mode.watcher and len(args[0]) > 1):
+        return None
+    tensors, dim = args[0], args[1] if len(args) > 1 else kwargs.get("dim", 0)
+    with mode.working():
+        if len({(layout_of(x).sizes, x.dtype, x.device) for x in tensors}) > 1:
+            return None
+        where, rank = tensors[0].device, len(layout_of(tensors[0]).sizes) + (not is_cat)
+        visit = mode.watcher.visits.visit("join", where, frame)
+    if not (visit and backend_of(where).compiles_per_shape and -rank <= dim < rank):
+        return None
+    (slot := visit.site.slots[0]).observe(len(tensors))
+    if not (slot.varies or len(tensors) in mode.watcher.visits.counts.values()):
+        return None
+    mode.make_real(loops.CAUSE)
+    with mode.aside(tensors):
+        with core.no_functions():
+            count = loops.number(slot, len(tensors), where)
+        result = loops.stacked(tensors, dim % rank, count)
+        return result.flatten(dim % rank, dim % rank + 1) if is_cat else result
+
+
+@_handles(*_named("unbind"))
+def _unbind(mode: StepMode, func: Func, args: Args, kwargs: Kwargs, frame: FrameType) -> Result:
+    if _has_loops(mode, args, kwargs) and isinstance(x := args[0], Shaped):
+        dim, scope = args[1] if len(args) > 1 else kwargs.get("dim", 0), mode.context.scope
+        with mode.working():
+            sizes, is_lazy = layout_of(x).sizes, backend_of(x.device).compiles_per_shape
+        size = sizes[dim] if -len(sizes) <= dim < len(sizes) else 0
+        if is_lazy and type(size) is Term and scope.is_auto(size.symbols):
+            mode.make_real(loops.CAUSE)
+            with mode.aside([x]):
+                return loops.pieces(x, dim, scope.value_of(size), scope.bounds(size)[1])
+    return mode.compute(func, args, kwargs, frame)
 
 
 _PROFILER = Namespace("profiler")

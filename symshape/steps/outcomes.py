@@ -79,7 +79,9 @@ class Flush:
 
 
 class Describer:
-    def __init__(self, recorder: Recorder) -> None:
+    def __init__(self, recorder: Recorder, stands_alone: bool = False) -> None:
+        """A flush that ``stands_alone`` takes no value from another, and leaves none for one."""
+        self.stands_alone = stands_alone
         self.recorder, self.stretch, self.log = recorder, recorder.stretch, recorder.log
         self.pending = recorder.context.state[Pending]
         self.refs: list[Ref] = []
@@ -238,11 +240,12 @@ class Describer:
         flush.views, flush.refs = views_behind(log, self.refs), log.count
         needed = {*self.refs, *leaves([op[1:3] for op in flush.views], Ref)}
         needed = {ref for ref in needed if ref not in log.views}
-        flush.keep = frozenset(needed | (set() if flush.kind is Kind.COMMIT else set(log.alive)))
+        is_last = flush.kind is Kind.COMMIT or self.stands_alone
+        flush.keep = frozenset(needed | (set() if is_last else set(log.alive)))
         flush.keep -= log.sources.keys() - needed
         flush.graph = Graph(log, self.recorder.start, flush.keep)
         earlier = {*flush.graph.inputs, *needed}
-        for node in (node for node in self.stretch.path if node.flush):
+        for node in (node for node in self.stretch.path if node.flush and not self.stands_alone):
             lost = {r for r in earlier if 0 < r <= node.flush.refs and r not in log.sources}
             if not lost <= node.flush.keep:
                 node.is_outdated = True

@@ -168,7 +168,7 @@ class _Replay:
         self.context.site = stretch.sites.get(at)
         self._make(node)
         self.done += len(node.effects.changes) if node.effects else 0
-        if recorder.log.digest != node.digest and self.is_alike:
+        if recorder.log.digest != node.digest and self.is_alike and not self.context.guesses:
             self.is_alike = False
             stretch.tape.remove(stretch.path[at - 1] if at else stretch.root, node)
 

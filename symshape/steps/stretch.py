@@ -73,6 +73,7 @@ class Stretch:
         self.grads: dict[int, Tensor | None] = {}  # of leaves, where the real ones are out of date
 
         self.values: dict[Ref, Tensor] = {}  # the roots that flushes have computed
+        self.flushed: Any = None  # the flush that suspended it, and its values
         self.mirrors: dict[Ref, Mirror | None] = {}
         self.host_ops: dict[Ref, HostOp] = {}
         self.computed = self.mirrored = self.watched = 0  # how much of the path
@@ -94,7 +95,7 @@ class Stretch:
         for value in self.inputs.values():
             if isinstance(value, Opaque) and not value.is_running:
                 value.release()
-        self.scope.journal = self.recorder = self.witnesses = None
+        self.scope.journal = self.recorder = self.witnesses = self.flushed = None
         if self._ending:
             self._ending()
         for memory in self.memories.values():

@@ -15,7 +15,7 @@ from symshape.errors import SymShapeError
 from symshape.runtime.context import Context, current_site, local
 from symshape.runtime.log.source import Site
 from symshape.runtime.pending import Pending, read_checks
-from symshape.steps import flushing, keys, replaying
+from symshape.steps import charging, flushing, guessing, keys, replaying
 from symshape.steps.auto.compiles import program_at
 from symshape.steps.auto.watcher import Watcher
 from symshape.steps.calls import State, Unfollowable
@@ -124,6 +124,7 @@ class Stretches:
             stretch.watched = len(stretch.path)
 
     def renew_scope(self) -> None:
+        charging.charge(self.context, self.context.scope)
         self.context.scope.drop_computed()
         self.context.scope, self._wants_scope = new_scope(self.context.options), False
 
@@ -250,7 +251,11 @@ class Stretches:
                 self.make_real(node.cause if node else "")  # type: ignore[arg-type]
                 return subject
             stretch.advance(node, len(stretch.scope.journal))  # type: ignore[arg-type]
-            found = self._flush(stretch, node.flush)
+            is_followed = stretch.is_lazy and not stretch.recorder
+            guessed = (
+                guessing.attempt(stretch, self.context, request, subject) if is_followed else None
+            )
+            found = self._flush(stretch, node.flush, guessed)
             if self.stretch and node.flush.kind is Kind.PEEK:
                 self._read_checks()
             return subject if found is None else found
@@ -285,7 +290,7 @@ class Stretches:
             stretch.tape.add(stretch.node, key, node)
         return node
 
-    def _flush(self, stretch: Stretch, flush: Flush) -> Tensor | None:
+    def _flush(self, stretch: Stretch, flush: Flush, maker: flushing.Maker | None) -> Tensor | None:
         if stretch.recorder and not stretch.is_lazy and flush.kind is not Kind.SUSPEND:
             if flush.kind is Kind.COMMIT:  # all is computed already, and no compile is to be had
                 self._close(stretch)
@@ -293,13 +298,16 @@ class Stretches:
         if stretch.recorder:
             replaying.retract(stretch, self.context)
         try:
-            maker = self._compute(stretch, flush)
+            maker = self._compute(stretch, flush, maker)
         except Unfollowable as cause:
             stretch.path.pop()
             self.make_real(str(cause))
             return None
         if maker is None:
             return None
+        flush = maker.flush
+        if flush.kind is Kind.SUSPEND:
+            stretch.flushed = flush, maker.computed
         with flushing.plainly():
             flushing.publish(stretch, self.context, maker)
             found = flush.subject and maker.read(flush.subject, flush.histories.get(0))
@@ -310,7 +318,9 @@ class Stretches:
                 (self._suspend if flush.kind is Kind.SUSPEND else self._close)(stretch)
         return found
 
-    def _compute(self, stretch: Stretch, flush: Flush) -> flushing.Maker | None:
+    def _compute(
+        self, stretch: Stretch, flush: Flush, guessed: flushing.Maker | None
+    ) -> flushing.Maker | None:
         """``Unfollowable`` if what the graph gives is not to be used."""
         with flushing.plainly():
             try:
@@ -319,12 +329,13 @@ class Stretches:
                 self.abandon("another thread wrote to an input")
                 raise
             try:
-                flushing.compute(stretch)
+                if guessed is None:
+                    flushing.compute(stretch)
             except (RuntimeError, IndexError) as error:  # which the calls raise again, for real
                 raise Unfollowable(f"its graph raised {type(error).__name__}") from error
             if flush.kind is Kind.CUT:
                 return None
-            maker = flushing.Maker(stretch, flush)
+            maker = guessed or flushing.Maker(stretch, flush, stretch.values)
             if flushing.overflows(stretch, self.context, maker):
                 raise Unfollowable("a size outgrew its capacity")
             if flush.kind is Kind.PEEK and flushing.has_failed(maker):
@@ -338,4 +349,5 @@ class Stretches:
         stretch.patience.note(not stretch.has_departed)
         with flushing.plainly():
             stretch.suspend()
+        charging.charge(self.context, stretch.scope)
         self.context.scope = new_scope(self.context.options)

@@ -30,6 +30,7 @@ class Suspensions(Stretches):
             is_free = not (rest or self.held or self.context.state[Pending].facts)
             if is_free and stretch.may_go_on():
                 stretch.owner, stretch.witnesses, stretch.has_departed = self, None, False  # type: ignore[assignment]
+                stretch.flushed = None
                 self.stretch, self.context.scope, self.is_paused = stretch, stretch.scope, False
                 self.steps.has_worked = True
         if self.stretch:
@@ -46,11 +47,11 @@ class Suspensions(Stretches):
         if stretch.witnesses is None:
             stretch.realize()
             return tensor
-        flush, outer = stretch.node.flush, self.context.scope
+        (flush, values), outer = stretch.flushed, self.context.scope
         with self.working(), flushing.plainly():
             self.context.scope = stretch.scope
             try:
-                maker = flushing.Maker(stretch, flush)
+                maker = flushing.Maker(stretch, flush, values)
                 return maker.read(flush.kept[tensor._slot], flush.histories.get(tensor._slot))
             finally:
                 self.context.scope = outer

@@ -78,6 +78,8 @@ class Node:
     is_outdated: bool = False  # a flush that let go of what a later call has turned out to need
     cause: str | None = None
     flush: Any = None
+    ladders: dict[str, Any] | None = None  # of the sizes that a flush may guess at
+    guessed: dict[Hashable, Any] = field(default_factory=dict)  # its twins, by their guesses
     seen: Seen | None = None
     children: dict[Hashable, list[Node]] = field(default_factory=dict)
 

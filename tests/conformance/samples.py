@@ -15,6 +15,7 @@ MODULES = {module.name: module for module in module_db}
 
 _DTYPES = (torch.float32, torch.int64, torch.complex64, torch.float64, torch.bool)
 _NUMPY = {"dim": "axis", "keepdim": "keepdims"}
+_NORMS = ("batch_norm", "batchnorm", "instance_norm", "instancenorm")
 _UNSTABLE = ("sort", "argsort")  # rounding to bfloat16 makes ties, whose order is unspecified
 _UNINITIALIZED = ("empty", "new_empty", "resize_", "resize_as_")
 
@@ -62,6 +63,11 @@ class Case:
             return value
 
         return mask.to(device), tree_map(fresh, arguments)
+
+    @property
+    def normalizes(self):
+        """The gradients of such an op are small differences of terms near 1."""
+        return any(word in str(getattr(self.op, "name", self.op)).lower() for word in _NORMS)
 
     def leaves(self, arguments):
         return [x for x in tree_leaves(arguments) if torch.is_tensor(x) and x.requires_grad]
@@ -132,7 +138,8 @@ def _variants(op, samples, setting, deterministic):
             ways += [torch.int32, torch.uint8]
         yield from (VariantCase(op, sample, setting.dim, deterministic, how) for how in ways)
     for dtype in (torch.bool, torch.uint8, torch.int32, torch.float64):
-        if op.supports_dtype(dtype, "cpu"):
+        has_ties = op.name in (*_UNSTABLE, "kthvalue") and not dtype.is_floating_point
+        if op.supports_dtype(dtype, "cpu") and not has_ties:
             for sample in _spread(op.sample_inputs("cpu", dtype, False), setting.samples):
                 yield Case(op, sample, setting.dim, deterministic)
 

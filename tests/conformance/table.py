@@ -37,14 +37,15 @@ dynamic dimension.
   values, dtypes, sizes, strides, offsets and gradients, or raises where eager does, with its kind
   of error or a `SymShapeError`, forward and backward. Floats may
   differ by 1e-4 of themselves plus 2e-5 of their tensor's largest entry. That entry counts as at least a
-  twentieth of the sample's largest, up to 0.05, since what should be zero is all rounding. Random and uninitialized
+  twentieth of the sample's largest, up to 0.05, since what should be zero is all rounding.
+  For batch and instance norms, whose gradients cancel, it counts as at least 1. Random and uninitialized
   results are compared by layout alone.
 - An op needs **no sync** if it is right and none of its samples syncs in the forward pass, by
   `Trace.syncs`. On XLA, a pass is wrong if XLA's own metrics count a transfer from the device, or
   an op run on the host, and `Trace.syncs` has nothing. Leaving the block reads one flag if a check
   is pending, as one is whenever a dynamic size has to equal a static one.
 
-The last five columns hide the first dimension. The first three of them leave out samples on which
+The last five columns hide the first dimension. All but the last of them leave out samples on which
 eager raises, and autocast compares the forward pass alone where only eager's backward does.
 
 | column | samples | what differs |
@@ -52,7 +53,7 @@ eager raises, and autocast compares the forward pass alone where only eager's ba
 | autocast | {autocast_samples} | Each runs under bfloat16 autocast, with its first tensor in float32 and then in bfloat16. Floats may differ by 3% of themselves plus 3% of the largest. Empty samples are left out. |
 | second derivatives | {second_samples} | In float64. The gradients are differentiated again, and "backward" means both passes. |
 | variants | {variant_samples} | In bool, uint8, int32 and float64. With int32 and uint8 indices, with `axis=` and `keepdims=`, and with `out=`. |
-| few rows | {few_samples} | The mask selects no row, and then one. |
+| few rows | {few_samples} | The mask selects no row, and then one. A `SymShapeError` counts as a sync. |
 | modules | {module_samples} | In training and in evaluation, where those differ. Buffers and the parameters' gradients are compared too. |
 
 An op that syncs reads its sizes and runs at the true size. Many sync only in some samples, such as

@@ -88,6 +88,10 @@ def takes_computations() -> bool:
     return not _is_set("XLA_USE_SPMD")
 
 
+def replica_count() -> int:
+    return _binding("_xla_get_replication_devices_count")()
+
+
 def indexed(device: torch.device) -> torch.device:
     return torch.device(default_device()) if device.index is None else device
 

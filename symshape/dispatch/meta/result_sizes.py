@@ -19,7 +19,8 @@ from symshape.backends import primitives
 from symshape.dispatch.call import Call
 from symshape.dispatch.meta import probe
 from symshape.layouts.layout import Sizes
-from symshape.runtime.capacity import bucket, capacities_of
+from symshape.runtime.capacity import capacities_of
+from symshape.runtime.ladder import bucket
 from symshape.runtime.symbols import new_symbol
 from symshape.runtime.syncs import peek
 from symshape.symbolic.terms import Dim, Term

@@ -11,7 +11,7 @@ from symshape._compat import core
 from symshape._compat.core import Argument, Result
 from symshape._compat.trees import map_values, tensors_in
 from symshape.dispatch.call import Call
-from symshape.layouts.layout import Layout
+from symshape.layouts.layout import Layout, dense
 from symshape.runtime.checks import require
 from symshape.runtime.sizes import holds
 from symshape.runtime.syncs import decide
@@ -28,6 +28,9 @@ from symshape.tensors.tensor import (
     wrap,
     wrap_buffer,
 )
+
+# They resize `out=` by itself, and copy the result into it.
+_COPYING_OUT = ("aten::_fft_", "aten::cholesky")
 
 
 class Rebind(Exception):
@@ -79,7 +82,7 @@ def run_functionally(call: Call, compute: Callable[[Call], Result]) -> Result:
     assert info.functional is not None
     outs, targets = call.info.outs, call.targets()
     kwargs = {name: value for name, value in call.kwargs.items() if name not in outs}
-    declared = {arg.name for arg in core.schema(info.functional.op).arguments}
+    declared = {arg.name for arg in core.schema(info.functional.op).arguments[len(call.args) :]}
     if outs and "dtype" in declared and kwargs.get("dtype") is None:
         kwargs["dtype"] = targets[0].dtype
     values = tensors_in(compute(Call(info.functional, call.args, kwargs)))
@@ -91,7 +94,7 @@ def run_functionally(call: Call, compute: Callable[[Call], Result]) -> Result:
                 f"result type {value.dtype} can't be cast to the desired output type {target.dtype}"
             )
         if outs and not _fits(target, value):
-            changes.append((target, _resized(target, value)))
+            changes.append((target, _resized(target, value, info.name.startswith(_COPYING_OUT))))
         else:
             assign(target, unwrap(value))
     returns = core.schema(info.op).returns
@@ -123,9 +126,10 @@ def assign(target: Tensor, padded: Padded) -> None:
     store(target, padded.resized(sizes).data.to(target.dtype))
 
 
-def _resized(target: Tensor, value: Tensor) -> Tracked:
+def _resized(target: Tensor, value: Tensor, is_row_major: bool) -> Tracked:
     """``out=`` of another shape takes the result's layout: in its own memory, if that suffices."""
     layout, old = layout_of(value), layout_of(target)
+    layout = dense(layout.sizes) if is_row_major else layout
     data = unwrap(value).data.to(target.dtype)
     storage = storage_of(target)
     moved = Layout(layout.sizes, layout.strides, old.offset)

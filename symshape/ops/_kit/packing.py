@@ -14,9 +14,10 @@ from torch import Tensor
 from symshape.backends import traits
 from symshape.ops._kit.buffers import at_capacity, cut_to
 from symshape.ops._kit.true_size import read_to_host
-from symshape.runtime.capacity import bucket, capacity_of
+from symshape.runtime.capacity import capacity_of
 from symshape.runtime.checks import require
 from symshape.runtime.context import give_up, here, untracked
+from symshape.runtime.ladder import bucket
 from symshape.runtime.log.records import Variable
 from symshape.runtime.numbers.symint import to_symint
 from symshape.runtime.sizes import Held, Size, hold, to_term

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import torch
 
 from symshape.layouts.layout import Layout
+from symshape.runtime.ladder import Ladder
 from symshape.runtime.log.source import Site
 from symshape.symbolic.intervals import Interval
 
@@ -38,6 +39,7 @@ class Variable:
     is_real: bool = False  # it stands for a long expression in floating point
     is_auto: bool = False  # `auto` made it, so the program takes it for a plain int
     previous: int | None = None  # its value on the step before, if `auto` made it
+    ladder: Ladder | None = None  # which its capacity is from, until its step has been charged
     handle: weakref.ref[Any] | None = None
     serial: int = field(default_factory=lambda: next(_serials))
 
@@ -141,6 +143,17 @@ class CheckRecord:
 
     def __str__(self) -> str:
         return f"{self.site}: {self.message}{_times(self.count)}"
+
+
+@dataclass(frozen=True)
+class CapacityRecord:
+    """The steps in which the sizes from one line had one capacity. ``padding`` is from 0 to 1."""
+
+    site: Site
+    meaning: str
+    capacity: int
+    steps: int
+    padding: float
 
 
 @dataclass(frozen=True)

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 
 from symshape.runtime.log import remedies
 from symshape.runtime.log.records import (
+    CapacityRecord,
     CheckRecord,
     DepartureRecord,
     RecompileRecord,
@@ -66,6 +67,7 @@ class Trace:
         self._on_host: set[tuple[Site, str]] = set()  # syncs that read only the host's tensors
         self._checks: dict[Site, CheckRecord] = {}
         self._following = Following()
+        self._capacities: dict[tuple[Site, str, int], tuple[int, int, float]] = {}
 
     @property
     def symbols(self) -> Sequence[SymbolRecord]:
@@ -160,6 +162,13 @@ class Recorder:
             trace._following.followed += departure is None
             trace._following.departures.update([departure] if departure else [])
 
+    def capacity(self, variable: Variable, capacity: int, value: int, elements: float) -> None:
+        """A step's buffers had so many ``elements`` that turned on the variable's size."""
+        key = variable.site, variable.meaning, capacity
+        for trace in self.traces:
+            steps, used, weight = trace._capacities.get(key, (0, 0, 0.0))
+            trace._capacities[key] = steps + 1, used + min(value, capacity), weight + elements
+
     def check(self, site: Site, message: str) -> None:
         for trace in self.traces:
             count = trace._checks[site].count if site in trace._checks else 0
@@ -187,6 +196,20 @@ def compiles_by_step(trace: Trace) -> list[int]:
 
 def totals(trace: Trace) -> Totals:
     return Totals(trace._steps, trace._all_compiles, trace._is_predicted)
+
+
+def capacities(trace: Trace) -> list[CapacityRecord]:
+    return [
+        CapacityRecord(site, meaning, capacity, steps, 1 - used / steps / capacity)
+        for (site, meaning, capacity), (steps, used, _) in sorted(trace._capacities.items())
+    ]
+
+
+def share_of_padding(trace: Trace) -> float | None:
+    """Over all capacities, each by the elements that were at stake."""
+    weights = [weight for _, (_, _, weight) in sorted(trace._capacities.items())]
+    wasted = sum(record.padding * weight for record, weight in zip(capacities(trace), weights))
+    return wasted / sum(weights) if weights else None
 
 
 def following(trace: Trace) -> Following:

@@ -8,21 +8,24 @@ from __future__ import annotations
 
 import array
 import collections
+import math
 import os
 import threading
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from types import CodeType, FrameType
 from typing import NamedTuple
 
 import torch
 
 from symshape._compat import core
+from symshape.runtime.ladder import Ladder
 from symshape.symbolic.terms import Term
 
 _MOST_SITES = 1 << 15
 _MOST_CODES = 2048
 _MOST_VISITS = 1024  # of one stack in one step; later ones are not followed
 
+_TRIPS_OF_A_LOOP, _ROUNDS_OF_A_LOOP = 3, 8  # lengths that a loop has had, and its longest
 _TORCH = os.path.dirname(torch.__file__)
 # They walk over parameters, whose shapes shift along as some have a gradient and some do not.
 _OVER_PARAMETERS = tuple(
@@ -38,7 +41,9 @@ class Observed:
         self.previous: int | None = None
         self.relation: Term | None = None  # the size that it was last found to be
         self.misses = 0  # of relations that stopped holding
-        self.has_symbol = False  # of its own
+        self.ladder: Ladder | None = None  # once it has had a symbol of its own
+        self.least, self.was_small = math.inf, False
+        self.small = self.dwells = 0  # steps in a row with 0 or 1: now, and at most
         self.bound: int | None = None  # its upper bound, if it was symbolic already
         self.largest = self.history = 0
         self.varies = False
@@ -55,6 +60,8 @@ class Observed:
             self.varies |= 2 * max(bound, self.bound) < 3 * min(bound, self.bound)
         if value != self.value:  # a call that is followed is seen only if it has a symbol
             self.largest, self.history = max(self.largest, abs(value)), hash((self.history, value))
+        self.least, self.small = min(self.least, value), (self.small + 1) * (0 <= value <= 1)
+        self.dwells = max(self.dwells, self.small)
         self.previous, self.value, self.bound = self.value, value, bound
         return self.varies and abs(value) > 1
 
@@ -70,6 +77,8 @@ class CallSite:
 
 
 _sites: collections.OrderedDict[int, CallSite] = collections.OrderedDict()  # the least recent first
+_trips: dict[int, set[int]] = {}  # by stack, the numbers of visits that steps have made
+_loops: set[int] = set()
 _lock = threading.Lock()
 
 
@@ -96,12 +105,14 @@ class Visit(NamedTuple):
     may_vary: bool
     stack: int
     number: int  # of visits to that in the step
+    is_in_a_loop: bool  # whose length varies, so that all its rounds share the site
 
 
 class Visits:
     """Counts the visits of one step. Frames from ``base`` down, outside the block, do not count."""
 
-    def __init__(self, base: FrameType | None) -> None:
+    def __init__(self, base: FrameType | None, on_new_loop: Callable[[], None]) -> None:
+        self.on_new_loop = on_new_loop
         self.base = id(base)  # the frame itself would keep its tensors alive
         self.counts: dict[int, int] = {}
 
@@ -126,10 +137,26 @@ class Visits:
         count = self.counts[stack] = self.counts.get(stack, 0) + 1
         if len(self.counts) > _MOST_SITES:
             self.counts.clear()
-        if count > _MOST_VISITS:
+        is_in_a_loop = may_vary and stack in _loops
+        if count > _MOST_VISITS and not is_in_a_loop:
             return None
-        key = hash((stack, count))
-        return Visit(key, _site(key), may_vary, stack, count)
+        key = hash((stack, 0 if is_in_a_loop else count))
+        return Visit(key, _site(key), may_vary, stack, count, is_in_a_loop)
+
+    def restart(self) -> None:
+        """Count from 1 again, and note the stacks whose number of visits keeps changing."""
+        if len(_trips) > _MOST_SITES:
+            _trips.clear()
+            _loops.clear()
+        known = len(_loops)
+        for stack, count in self.counts.items():
+            if count > 1 and stack not in _loops:
+                (trips := _trips.setdefault(stack, set())).add(count)
+                if len(trips) >= _TRIPS_OF_A_LOOP and max(trips) >= _ROUNDS_OF_A_LOOP:
+                    _loops.add(stack)
+        self.counts.clear()
+        if len(_loops) > known:
+            self.on_new_loop()
 
 
 def _site(key: int) -> CallSite:

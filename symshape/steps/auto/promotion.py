@@ -15,22 +15,25 @@ from symshape._compat.core import Args, Argument, Func, Kwargs, Result
 from symshape._compat.trees import leaves, tensors_in
 from symshape.backends import traits
 from symshape.dispatch import mirrors
-from symshape.layouts.layout import Sizes
+from symshape.layouts.layout import Layout, Sizes, extent
 from symshape.ops._kit.inputs import uploaded_from
-from symshape.runtime.capacity import bucket
 from symshape.runtime.context import here, untracked
 from symshape.runtime.host_ints import HostInt
+from symshape.runtime.ladder import bucket
 from symshape.runtime.numbers import extremes
 from symshape.runtime.numbers.symint import to_symint
 from symshape.runtime.numbers.wrappers import SYMBOLIC, SymInt
 from symshape.runtime.sizes import hold, to_term
 from symshape.steps.auto import arrivals, relations, symbols
-from symshape.steps.auto.call_sites import CallSite, Observed
+from symshape.steps.auto.call_sites import Observed, Visit
+from symshape.steps.auto.compiles import Program
 from symshape.steps.scalars import is_a_literal
 from symshape.symbolic.intervals import Interval
 from symshape.symbolic.terms import Dim, symbol
 from symshape.tensors.tensor import (
     Shaped,
+    Tracked,
+    bind,
     layout_of,
 )
 
@@ -45,6 +48,7 @@ _TAKING_SIZES = {  # after a tensor
 }
 
 _SIZED = _FROM_SIZES | {"new_zeros", "new_ones", "new_empty", "new_full", "expand", "interpolate"}
+_FEW, _LONGEST_DWELLING = 64, 3  # a size that stays at 1 for longer, as in decoding, stays static
 _LEAST_PADDING = 16  # that the symbol for an amount of it has room for
 
 
@@ -60,7 +64,8 @@ class Promotion:
 
     is_for_arrivals = is_a_move = False
 
-    def __init__(self, func: Func, site: CallSite, where: torch.device) -> None:
+    def __init__(self, func: Func, visit: Visit, where: torch.device, program: Program) -> None:
+        self.program, self.is_in_a_loop, site = program, visit.is_in_a_loop, visit.site
         self.name, self.slots, self.where = getattr(func, "__name__", ""), site.slots, where
         self.related: dict[int, Dim] = {}  # terms for the numbers at some positions
         self.positions = itertools.count()
@@ -127,6 +132,8 @@ class Promotion:
             is_same = all(map(operator.is_, items, value))
             return value if is_same else kind(items)
         position = next(self.positions)
+        if kind is Tracked:
+            return self._view(position, value)
         if self.is_for_arrivals:
             return self._tensor(position, value) if kind is Tensor else value
         if kind is Tensor and self._is_a_size(position, value):
@@ -166,7 +173,7 @@ class Promotion:
         needs_symbol = slot.observe(number)
         given = (n for x in self.tensors for n in layout_of(x).sizes)
         found = self.related.get(position)
-        if found is None:
+        if found is None and not self.is_in_a_loop:
             found = relations.find(slot, given, is_a_bound or self.name in _SIZED)
         if found is not None:
             self.held.append(hold(found))
@@ -180,9 +187,37 @@ class Promotion:
     def _own(self, key: Hashable, size: Dim, meaning: str) -> Dim:
         """``size``, or if it varies here, a symbol for it."""
         known = symbols.known(size)
-        if known is None or not self.slots[key].observe(*known):
+        if known is None:
             return size
-        return self._symbol(self.slots[key], size, meaning)
+        needs_symbol = (slot := self.slots[key]).observe(*known)
+        if type(size) is int and self.name != "regrown" and self._is_one_of_few(slot):
+            return self._symbol(slot, size, meaning, (0, self.program.most_of_few))
+        return self._symbol(slot, size, meaning) if needs_symbol else size
+
+    def _is_one_of_few(self, slot: Observed) -> bool:
+        """Were several sizes static at 0 and 1, each of their combinations would compile."""
+        program, is_passing = self.program, slot.varies and slot.dwells <= _LONGEST_DWELLING
+        if is_passing and slot.small and not slot.was_small and len(program.few) < 2:
+            program.few.add(slot.history)
+        slot.was_small |= is_passing and slot.small > 0
+        if not (is_passing and len(program.few) > 1 and slot.least <= 4 and slot.largest <= _FEW):
+            return False
+        program.most_of_few = max(program.most_of_few, bucket(slot.largest))
+        return True
+
+    def _view(self, position: int, x: Tracked) -> Tensor:
+        """One that was made earlier, as by a loop over a tensor, and moves from step to step."""
+        layout, base = x._layout, x._storage.base_layout
+        if layout.symbols or base.symbols or layout is base or self.is_settled(x):
+            return x
+        (slot := self.slots[position, "offset"]).observe(layout.offset)
+        if slot.varies and x._storage.backend.compiles_per_shape and 0 not in layout.sizes:
+            unit = max(n for n in (*base.strides, 1) if n and layout.offset % n == 0)
+            last = (base.numel - extent(layout) + layout.offset) // unit
+            (rows := Observed()).observe(layout.offset // unit)
+            where = self._symbol(rows, layout.offset // unit, "where a view starts", (0, last))
+            bind(x, x._storage, Layout(layout.sizes, layout.strides, where * unit))
+        return x
 
     def _size_for_factor(self, image: Tensor, kwargs: Kwargs) -> Kwargs:
         """A factor that varies, and that only gives the result's size, is replaced by that size."""

@@ -83,7 +83,7 @@ def find(slot: Observed, given: Iterable[Dim], is_a_size: bool) -> Term | None:
         return slot.relation
     was_related, slot.relation = slot.relation is not None, None
     slot.misses += was_related
-    if abs(now) <= 1 or slot.has_symbol or (was_related and not slot.varies):
+    if abs(now) <= 1 or slot.ladder or (was_related and not slot.varies):
         return None
     given, sign = list(given), 1 if now > 0 else -1
     now, before = now * sign, before and before * sign

@@ -25,6 +25,7 @@ from symshape.runtime.sizes import to_term
 from symshape.steps.auto import arrivals, growth, promotion, relations, symbols
 from symshape.steps.auto.call_sites import Visit, Visits
 from symshape.steps.auto.compiles import StepComparer, program_at
+from symshape.steps.auto.loops import Rounds
 from symshape.steps.auto.promotion import Promotion
 from symshape.symbolic.terms import Term
 from symshape.tensors.tensor import Shaped, Tracked
@@ -58,9 +59,24 @@ def _caller(frame: FrameType) -> FrameType | None:
 
 
 class Watcher:
-    def __init__(self, context: Context, site: Site, base: FrameType | None) -> None:
-        self.context, self.visits = context, Visits(base)
+    def __init__(
+        self, context: Context, site: Site, base: FrameType | None, forget: Callable[[], None]
+    ) -> None:
+        """``forget`` clears the tape, which must not have a loop that turns out to vary."""
+        self.context, self.visits, self.rounds = context, Visits(base, forget), Rounds()
         self.steps = StepComparer(program_at(site))
+
+    def restart(self) -> None:
+        self.visits.restart()
+        self.rounds.end()
+
+    def is_in_a_loop(self, look: Look) -> bool:
+        """One whose rounds are to run as graphs of their own."""
+        if not (look.visit and look.visit.is_in_a_loop and self.context.options.auto):
+            return False
+        is_lazy = look.where is not None and backend_of(look.where).compiles_per_shape
+        self.steps.program.has_loops |= is_lazy
+        return is_lazy
 
     def look(self, func: Func, args: Args, kwargs: Kwargs, frame: FrameType) -> Look:
         name, caller, visit = getattr(func, "__name__", ""), _caller(frame), None
@@ -90,13 +106,13 @@ class Watcher:
     def _promotion(self, look: Look, func: Func) -> Promotion | None:
         _, where, visit, is_hosts = look
         if where and visit and visit.may_vary and self.context.options.auto and not is_hosts:
-            return Promotion(func, visit.site, where)
+            return Promotion(func, visit, where, self.steps.program)
         return None
 
     def pad_arrivals(
         self, look: Look, func: Func, args: Args, kwargs: Kwargs, is_settled: Callable
     ) -> None:
-        if Tensor in map(type, tensors_in((args, kwargs))) and (
+        if {Tensor, Tracked} & set(map(type, tensors_in((args, kwargs)))) and (
             call := self._promotion(look, func)
         ):
             call.is_settled = is_settled
@@ -108,7 +124,7 @@ class Watcher:
         """The call with symbols for what varies."""
         if (call := self._promotion(look, func)) and look.where:
             moved, args, kwargs = promotion.as_a_move(func, args, kwargs, look.where)
-            call = call if moved is func else Promotion(moved, look.visit.site, look.where)  # type: ignore[union-attr]
+            call = call if moved is func else Promotion(moved, look.visit, look.where, call.program)  # type: ignore[arg-type]
             call.is_settled = is_settled
             return (moved, *call.arguments(args, kwargs)), call
         if look.where and not promotion.is_from_data(func):
@@ -149,7 +165,7 @@ class Watcher:
 
     def end_graph(self) -> None:
         with using():
-            self.visits.counts.clear()
+            self.restart()
             symbols.forget_shared()
             self.steps.end_graph()
 
@@ -159,5 +175,6 @@ class Watcher:
 
     def close(self) -> None:
         self.steps.program.had_accelerator = self.context.has_accelerator
+        self.restart()
         self.steps.end_graph(is_launched=False)
         self.steps.end_step()

@@ -11,15 +11,16 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 import symshape
-from tests.cases import detectors, libraries, loops
+from tests.cases import detectors, harder_loops, libraries, loops
 
 pytestmark = pytest.mark.xla
 
-LOOPS = loops.CASES | libraries.CASES | detectors.CASES
+LOOPS = loops.CASES | harder_loops.CASES | libraries.CASES | detectors.CASES
 del LOOPS["trainer"]  # which takes XLA wherever it finds it, so its oracle needs a process
 ON_DEVICE = {*loops.ON_DEVICE, *libraries.ON_DEVICE, *detectors.CASES}
 UNFOLLOWED = {"packed_sequences", "tagger_over_batches_of_sentences", "images_of_many_scales"}
 UNFOLLOWED |= {"beam_search"}  # at its last flush, for a view that was cut by a tensor
+UNFOLLOWED |= {"python_loop_over_the_length", "decoder_cell_over_the_rows_of_its_input"}
 LONG = {*libraries.CASES, *detectors.CASES, "two_stage_detector", "default_mixture_of_experts"}
 
 
