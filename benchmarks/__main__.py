@@ -4,11 +4,21 @@ import sys
 
 import torch_xla
 
-from benchmarks import detection, generation, llama, long_runs, overhead, recording, workloads
+from benchmarks import (
+    detection,
+    generation,
+    llama,
+    long_runs,
+    overhead,
+    recording,
+    tails,
+    workloads,
+)
 from benchmarks.measuring import print_table
 
 PARTS = {
     "llama": llama.run,
+    "tails": tails.run,
     "generation": generation.run,
     "workloads": workloads.run,
     "per_op": overhead.per_op,
@@ -24,6 +34,11 @@ TARGETS = {  # by how the figure's name starts
     "generate: track, auto / static": "at most 1",
     "Llama: padded, in a block": "at most 0.5",
     "Llama: capture, dynamic / padded by hand": "at most 0.4",
+    "long tail, width 256: steps 30": "at most 1.1",
+    "long tail, width 256: steps 500": "at most 0.9",
+    "long tail, width 256: compiles": "at most 16",
+    "after an outlier": "at most 1.2",
+    "large ": "at most 1.2",
     "Llama: nodes": "at most 2",
     "Llama: gathers": "at most 4",
     "Llama: float64": "0",

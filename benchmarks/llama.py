@@ -35,11 +35,11 @@ def make_model(width: int = 64, layers: int = 4) -> nn.Module:
     return transformers.LlamaForCausalLM(config)
 
 
-def make_batch(seed: int, rows: int = 2) -> Batch:
-    """Over half of the longest length, so that every way pads to the same one."""
+def make_batch(seed: int, rows: int = 2, length: int = 0) -> Batch:
+    """By default over half of the longest length, so that every way pads to the same one."""
     random = torch.Generator().manual_seed(seed)
-    length = LONGEST // 2 + 1 + seed * 7 % (LONGEST // 2)
-    mask = torch.arange(length) < length - torch.arange(rows)[:, None] % 4 * 3
+    length = length or LONGEST // 2 + 1 + seed * 7 % (LONGEST // 2)
+    mask = torch.arange(length) < length - torch.arange(rows)[:, None] % 4 * min(3, length // 5)
     tokens = torch.randint(1, 256, (rows, length), generator=random) * mask
     labels = tokens.masked_fill(~mask, -100)
     return {"input_ids": tokens, "attention_mask": mask.long(), "labels": labels}
@@ -49,8 +49,8 @@ def moved(batch: Batch) -> Batch:
     return {name: x.to("xla") for name, x in batch.items()}
 
 
-def padded(batch: Batch) -> Batch:
-    extra = 0, LONGEST - batch["labels"].shape[1]
+def padded(batch: Batch, length: int = LONGEST) -> Batch:
+    extra = 0, length - batch["labels"].shape[1]
     return moved({k: F.pad(x, extra, value=-100 * (k == "labels")) for k, x in batch.items()})
 
 
@@ -75,7 +75,7 @@ def trainer(model: nn.Module, device: str = "xla") -> Step:
     return step
 
 
-def _within(block: Callable, prepare: Callable[[Batch], Batch], train: Step) -> Step:
+def within(block: Callable, prepare: Callable[[Batch], Batch], train: Step) -> Step:
     def step(batch: Batch) -> Tensor:
         with block():
             return train(prepare(batch))
@@ -84,17 +84,17 @@ def _within(block: Callable, prepare: Callable[[Batch], Batch], train: Step) -> 
 
 
 def _captured(model: nn.Module, prepare: Callable[[Batch], Batch], **options: bool) -> Step:
-    return symshape.capture(_within(contextlib.nullcontext, prepare, trainer(model)), **options)
+    return symshape.capture(within(contextlib.nullcontext, prepare, trainer(model)), **options)
 
 
 def ways(model: nn.Module) -> dict[str, Step]:
     static = _captured(model, dict)
     return {
-        "padded by hand": _within(contextlib.nullcontext, padded, trainer(model)),
-        "padded, in a block": _within(symshape.track, padded, trainer(model)),
+        "padded by hand": within(contextlib.nullcontext, padded, trainer(model)),
+        "padded, in a block": within(symshape.track, padded, trainer(model)),
         "padded, captured": lambda batch: static(padded(batch)),
-        "track, dynamic": _within(symshape.track, declared, trainer(model)),
-        "track, auto": _within(lambda: symshape.track(auto=True), moved, trainer(model)),
+        "track, dynamic": within(symshape.track, declared, trainer(model)),
+        "track, auto": within(lambda: symshape.track(auto=True), moved, trainer(model)),
         "capture, dynamic": _captured(model, declared),
         "capture, auto": _captured(model, moved, auto=True),
     }

@@ -4,6 +4,7 @@ Run as a script with a workload's name, it tries that one under this process's `
 """
 
 import contextlib
+import itertools
 import os
 import subprocess
 import sys
@@ -18,7 +19,7 @@ from tests.cases.static_rewrites import CAPPED, MASKED
 from tests.cases.workloads import WORKLOADS, Workload
 
 WARM_UP, STEPS, STOCK_STEPS, MEMORY_STEPS = 6, 30, 3, 9
-SETTLING = 130  # more warm-up for what is captured, after which capacities have been refined
+SETTLING = 30  # steps, after which capacities have been earned
 Step = Callable[..., tuple[torch.Tensor, ...]]
 
 
@@ -82,11 +83,12 @@ def ways(workload: Workload) -> dict[str, Step]:
     if workload.name in CAPPED:
         rewrites["capped rewrite, captured"] = CAPPED[workload.name]
     captured = symshape.capture(training(workload.fn, workload), padding="bucket")
-    for seed in range(SETTLING):
-        ready(captured, workload, 1000 + seed)()
+    tracked = training(workload.fn, workload, symshape.track)
+    for seed, step in itertools.product(range(SETTLING), (captured, tracked)):
+        ready(step, workload, 1000 + seed)()
     return {
         "rewrite": training(MASKED[workload.name], workload),
-        "track": training(workload.fn, workload, symshape.track),
+        "track": tracked,
         "capture": captured,
         **{name: symshape.capture(training(fn, workload)) for name, fn in rewrites.items()},
     }

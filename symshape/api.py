@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable
+import operator
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import sympy
@@ -12,6 +13,7 @@ from torch import Tensor
 
 from symshape._compat import core
 from symshape._compat.core import Argument, Func, Result
+from symshape.backends.xla import bindings as xla
 from symshape.dispatch import registry
 from symshape.dispatch.interop import native
 from symshape.dispatch.reentry import resumed
@@ -21,7 +23,7 @@ from symshape.layouts.public import Layout, published
 from symshape.ops._kit.ranges import is_whole
 from symshape.ops._kit.true_size import plain_copy
 from symshape.ops.inputs import dynamic
-from symshape.runtime import checks
+from symshape.runtime import checks, ladder
 from symshape.runtime.context import active, here, is_tracking
 from symshape.runtime.log.trace import Trace
 from symshape.runtime.numbers.symint import is_ours
@@ -37,6 +39,8 @@ from symshape.tensors.placeholder import realize
 from symshape.tensors.tensor import Reentrant, layout_of
 
 __all__ = ["Layout", "Padded", "Trace", "dynamic"]
+
+_MOST_PASSES = 3  # the first sizes run before they are known to vary
 
 
 def track(
@@ -62,6 +66,28 @@ def track(
             this one do so too.
     """
     return step_block(Options(padding, scalars, strict, max_buffer_bytes, checks, auto))
+
+
+def compile_ahead(run: Callable[[int], object], sizes: Iterable[int]) -> None:
+    """Call ``run(size)`` for each of ``sizes`` until none compiles, and then fix the capacities.
+
+    ``run`` does all that a request of that size does, in a captured function or its own block.
+    """
+    if active() is not None:
+        raise SymShapeError(
+            "compile_ahead() works outside a block, on a function that opens its own.\n"
+            "Give it one that calls a symshape.capture(fn, auto=True)."
+        )
+    ascending, counts = sorted(set(map(operator.index, sizes))), None
+    ladder.ahead.is_on = True
+    try:
+        for _ in range(_MOST_PASSES):
+            for size in ascending:
+                run(size)
+            if counts == (counts := xla.is_in_use() and xla.compile_counts()[0]):
+                return
+    finally:
+        ladder.ahead.is_on = False
 
 
 def layout(tensor: Tensor) -> Layout:

@@ -339,6 +339,11 @@ def has_other_aliases(tensor: torch.Tensor) -> bool:
     return _storage_uses(tensor.untyped_storage()._cdata) > 2
 
 
+def is_held_by_cpp(tensor: torch.Tensor) -> bool:
+    """As a ``.grad`` is by its leaf, which would not see the Python object become another."""
+    return tensor._use_count() > 1  # type: ignore[attr-defined]
+
+
 def is_from_cpp(error: Exception) -> bool:
     """Whether a call raised it, where no ``raise`` in Python did."""
     last = error.__traceback__

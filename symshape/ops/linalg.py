@@ -20,6 +20,7 @@ from symshape._compat.names import aten
 from symshape._compat.trees import map_values
 from symshape.backends.traits import backend_of, lacks
 from symshape.dispatch.call import Call
+from symshape.dispatch.modes import watched
 from symshape.dispatch.registry import function, intercept, on_the_host, rule, where_lacking
 from symshape.ops._kit.broadcasting import broadcast_to, common_sizes, shared_size
 from symshape.ops._kit.buffers import at_capacity, cut_to
@@ -242,3 +243,9 @@ def norm(
 def several_powers(x: Tensor, *, N: int | None = None) -> Iterator[bool]:
     if N is None and x.dim():
         yield x.shape[-1] > 1
+
+
+@function("linalg.matrix_rank")
+def rank_into(func: Func, *args: Argument, out: Tensor, **options: Argument) -> Tensor:
+    """Under any mode, torch leaves ``out`` unwritten."""
+    return watched(torch.add, func(*args, **options), 0, out=out)

@@ -218,7 +218,11 @@ def set_data(func: Func, x: Tensor, value: object) -> Result:
     aliases = type(value) is Tracked or is_strideless_view(value)
     if type(x) is not Tracked and not aliases and backend_of(x.device).has_strides:
         return NotImplemented
-    if type(x) is not Tracked and not aliases and (x.requires_grad or type(x) is not Tensor):
+    if (
+        type(x) is not Tracked
+        and not aliases
+        and (x.requires_grad or type(x) is not Tensor or core.is_held_by_cpp(x))
+    ):
         return _set_plain_data(func, x, value)
     with untracked():
         source = tracked(value)
@@ -283,6 +287,18 @@ def data_ptr(func: Func, x: Tensor) -> Result:
             key.data_ptr() if x.is_cpu and isinstance(key, torch.UntypedStorage) else id(key) << 16
         )
     return start + offset * x.element_size()
+
+
+@function(Tensor.as_subclass)
+def as_subclass(func: Func, x: Tensor, cls: type) -> Result:
+    if type(x) is not Tracked:
+        return NotImplemented
+    if not has_plain_alias(x) or (x.requires_grad and torch.is_grad_enabled()):
+        raise refusal(
+            f"makes a {cls.__name__} of a tracked tensor, whose memory it could not share.\n"
+            "Call as_subclass on symshape.materialize(x), a plain copy."
+        )
+    return _on_real_memory(func, x, cls)
 
 
 @function("Tensor.apply_", "Tensor.map_", "Tensor.map2_", "Tensor.share_memory_")

@@ -76,6 +76,8 @@ def contract(op: OpOverload, *operands: Padded, **scales: Argument) -> Padded:
 def _scaled_sum(addend: Tensor, result: Tensor, beta: complex = 1, alpha: complex = 1) -> Result:
     if result.dtype == torch.bool:
         return NotImplemented
+    if not (result.is_floating_point() or result.is_complex()):
+        beta, alpha = int(beta.real), int(alpha.real)
     return result * alpha if beta == 0 else addend.expand_as(result) * beta + result * alpha
 
 
@@ -219,5 +221,5 @@ def bilinear(input1: Tensor, input2: Tensor, weight: Tensor, bias: Tensor | None
     for a, b in zip(input2.shape, (*input1.shape[:-1], weight.shape[2])):
         agree(a, b)
     halves = F.linear(input1, weight.mT.flatten(0, 1)).unflatten(-1, weight.shape[::2])
-    result = (halves * input2.unsqueeze(-2)).sum(-1)
+    result = (halves * input2.unsqueeze(-2)).sum(-1, dtype=torch.result_type(halves, input2))
     return (result if bias is None else result + bias).contiguous()

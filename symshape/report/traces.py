@@ -21,6 +21,7 @@ from symshape.runtime.context import active, untracked
 from symshape.runtime.log import remedies
 from symshape.runtime.log.records import (
     NEW,
+    CapacityRecord,
     CheckRecord,
     DepartureRecord,
     Event,
@@ -34,11 +35,13 @@ from symshape.runtime.log.source import Site
 from symshape.runtime.log.trace import (
     Totals,
     Trace,
+    capacities,
     compiles_by_step,
     following,
     has_ended,
     latest_step,
     latest_variables,
+    share_of_padding,
     totals,
 )
 from symshape.symbolic.evaluate import evaluate
@@ -88,6 +91,8 @@ class TraceReport(Report):
     steps: int  # that ran on a device whose calls are followed
     followed: int  # those of them that kept to the tape from end to end
     departures: Sequence[DepartureRecord]  # where the others left it
+    capacities: Sequence[CapacityRecord]
+    padding: float | None  # the share of it over all steps, where sizes are known
 
     def page(self) -> Page:
         history = CompileCounts(self.compiles, self.totals)
@@ -106,6 +111,7 @@ class TraceReport(Report):
             *self._causes(history),
             symbols,
             _shortened("Deferred checks", list(map(_check_item, self.checks)), _MOST_ITEMS),
+            Section("Capacities", rows=list(map(_capacity_row, self.capacities))),
             Section("Largest buffers", rows=_rows(self.buffers), sentences=_defined(undefined)),
         )
         return Page(f"symshape: {', '.join(headlines)}", sections)
@@ -158,6 +164,15 @@ class TraceReport(Report):
         ]
         rest = [symbol.item() for symbol in ranked[_MOST_ITEMS:]]
         return Section("Symbols", [symbol.item() for symbol in shown], rest=rest), undefined
+
+
+def _capacity_row(record: CapacityRecord) -> dict[str, str]:
+    numbers = {
+        "capacity": record.capacity,
+        "steps": record.steps,
+        "padding": f"{record.padding:.0%}",
+    }
+    return {"line": str(record.site)} | {name: str(number) for name, number in numbers.items()}
 
 
 def _defined(symbols: Sequence[Symbol]) -> list[str]:
@@ -240,6 +255,8 @@ def of_trace(trace: Trace) -> TraceReport:
         following(trace).steps,
         following(trace).followed,
         following(trace).records(),
+        capacities(trace),
+        share_of_padding(trace),
     )
 
 

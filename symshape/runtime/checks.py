@@ -14,6 +14,7 @@ from symshape._compat import core
 from symshape._compat.core import Argument
 from symshape.backends import traits
 from symshape.backends.traits import backend_of
+from symshape.errors import CheckError
 from symshape.runtime.context import current_site, here, settle, untracked
 from symshape.runtime.handlers import would_catch
 from symshape.runtime.log.remedies import CAUGHT
@@ -59,9 +60,18 @@ def _relates_inputs(fact: Term) -> bool:
 def require_all(passed: Tensor, message: str, error: type[Exception] = RuntimeError) -> None:
     """Raise ``CheckError`` unless all of ``passed`` is true, before anything reaches the host."""
     if backend_of(passed.device).has_values:
-        _defer(passed.all(), Failure(current_site(), message, eager=error))
-        if not _is_immediate() and would_catch(error):
+        failure = Failure(current_site(), message, eager=error)
+        if not (_is_immediate() or would_catch(error)):
+            return _defer(passed.all(), failure)
+        if not _is_immediate():
             sync(CAUGHT, on_host=passed.is_cpu, is_routine=True)
+        read_checks()  # earlier ones, which are not this handler's
+        try:
+            _defer(passed.all(), failure)
+            read_checks()
+        except CheckError:
+            raise failure.error() from None
+    return None
 
 
 def _check_fact(

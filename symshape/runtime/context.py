@@ -86,6 +86,7 @@ class Context:
         self.recorder = Recorder()
         self.has_accelerator = False  # an op ran on a device that compiles, so the CPU is the host
         self.reads = 0  # of the device, each of which ends a graph
+        self.constants = 0  # times that a symbol's value may have got into the graph
         self.engine: Engine | None = None  # which sees the program's own calls alone
         self.state = Extensions()
         self.guesses: dict[object, int] = {}  # by ladder, while calls are made again with less room

@@ -20,6 +20,7 @@ NEGLIGIBLE = 1 << 17  # elements in a step
 # In eighths of a power of two: the padding that such a rung has to save, and in how many steps.
 _PRICES = {8: (1 << 21, 2), 6: (1 << 25, 32), 5: (1 << 28, 128), 7: (1 << 28, 128)}
 _PRICE_OF_A_GUESS, _STEPS_FOR_A_GUESS = 1 << 24, 10
+_WORTH_A_GUESS = 0.76  # of the capacity that it would replace
 _HUGE = 1 << 28  # elements in a step, which no power of two is worth doubling
 _FAR = 8  # the ratio at which a size is an outlier
 _MOST_GUESSES = 8
@@ -50,6 +51,7 @@ class Ladder:
         self.rungs: list[int] = [] if top is None else [top]
         self.weight = 0.0  # the elements of a step's buffers, for each unit of capacity
         self.is_fixed = False  # it has been compiled ahead
+        self.may_grow = True  # within the budget
         self._uses = collections.Counter[int]()
         self._credits = collections.defaultdict[int, float](float)
 
@@ -62,7 +64,7 @@ class Ladder:
         if ahead.is_on:
             return rung if rung <= own else None
         is_far = rung >= _FAR * own and self.weight * (rung - own) >= _PRICES[8][0]
-        return None if is_far and not self.is_fixed else rung
+        return None if is_far and self.may_grow else rung
 
     def choose(self, value: int, earlier: int = 0) -> int:
         """The rung for ``value``. The first also has room for an ``earlier`` one that is near."""
@@ -84,7 +86,8 @@ class Ladder:
     def charge(self, value: int, capacity: int, may_grow: bool) -> None:
         """A step has run at ``capacity``. Each lower rung that would have done gets credit."""
         self._uses[capacity] += 1
-        for eighths, (price, steps) in _PRICES.items() if may_grow and not self.is_fixed else ():
+        self.may_grow = may_grow and not self.is_fixed
+        for eighths, (price, steps) in _PRICES.items() if self.may_grow else ():
             rung = bucket(value) * eighths // 8
             if max(value, 2) <= rung < capacity and rung not in self.rungs:
                 self._credits[rung] += min(self.weight * (capacity - rung) / price, 1 / steps)
@@ -151,7 +154,7 @@ class Guess(Ladder):
         """The largest value in one step."""
         self._recent.append(value)
         wanted, capacity = _snug(math.ceil(self.usual * HEADROOM)), self.capacity or 0
-        if wanted > capacity * 3 // 4 or self.is_fixed:
+        if wanted >= capacity * _WORTH_A_GUESS or self.is_fixed:
             self._credit, self.idle = 0.0, self.idle + 1
             return
         saved = self.weight * (capacity - wanted) / _PRICE_OF_A_GUESS

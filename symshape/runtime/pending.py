@@ -88,7 +88,7 @@ def read_checks() -> None:
     context.recorder.checks_were_read()
     if any(flags):
         passed = min(filter(None, flags)) - _FIRST
-        failure = pending.failures[passed].error()
+        failure = pending.failures[passed]._replace(eager=RuntimeError).error()  # for no handler
         with untracked():
             for checks, undo in reversed(pending.undos):
                 if checks > passed:

@@ -66,6 +66,7 @@ def note_constant(value: Term, cause: str) -> None:
             return  # a size of the host's own
         record = RecompileRecord(current_site(), f"{cause} makes a constant of {value}", remedy)
         context.recorder.recompile(record)
+        context.constants += 1
         if recording := local.recording:
             recording.recompiles.append(record)
 

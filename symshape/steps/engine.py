@@ -17,7 +17,7 @@ from symshape.runtime.log.records import NEW
 from symshape.runtime.pending import Pending
 from symshape.runtime.syncs import note_accelerator
 from symshape.steps import devices, following, history, keys, replaying, templates
-from symshape.steps.auto import loops
+from symshape.steps.auto import hosting, loops
 from symshape.steps.auto.watcher import Look
 from symshape.steps.calls import Opaque, Unfollowable
 from symshape.steps.keys import key_of
@@ -96,6 +96,9 @@ class Engine(Suspensions, TorchFunctionMode):
                 self.watcher.pad_arrivals(look, func, args, kwargs, self.involves)
         if look and self.watcher and self.watcher.is_in_a_loop(look):
             self.make_real(loops.CAUSE)
+            return self.run(func, args, kwargs, frame, look, saved_to)
+        if look and look.visit and look.visit.site.is_hosts:
+            self.make_real(f"it reads the device, for {hosting.CAUSE}")
             return self.run(func, args, kwargs, frame, look, saved_to)
         self.open(where)
         if (result := self.follow(func, args, kwargs, saved_to)) is not MISSED:
@@ -260,7 +263,10 @@ class Engine(Suspensions, TorchFunctionMode):
                 (func, args, kwargs), call = watcher.promoted(
                     look, func, args, kwargs, self.involves
                 )
-        result = func(*args, **kwargs)
+        if look and look.visit and look.visit.site.is_hosts and look.where:
+            result = hosting.call(look.visit.site, look.where, func, args, kwargs)
+        else:
+            result = func(*args, **kwargs)
         if not look:
             return result
         with self.working():

@@ -25,10 +25,10 @@ from symshape.steps.auto import arrivals, growth, loops
 from symshape.steps.auto.watcher import named_devices
 from symshape.steps.engine import MISSED, Engine
 from symshape.steps.recording import sets_grads
-from symshape.steps.stretch import Stretch
+from symshape.steps.stretch import Stretch, exposed
 from symshape.symbolic.terms import Term
 from symshape.tensors.placeholder import Placeholder
-from symshape.tensors.tensor import Shaped, Tracked, layout_of
+from symshape.tensors.tensor import Shaped, Tracked, layout_of, memory_key
 
 _HANDLERS: dict[Func, Func] = {}
 
@@ -181,8 +181,8 @@ def _omitting(mode: StepMode, func: Func, args: Args, kwargs: Kwargs, frame: Fra
     return mode.compute(func, args, normalization.with_omitted(func, kwargs), frame)
 
 
-_INNARDS = "data_ptr untyped_storage storage retain_grad detach_ __deepcopy__ __reduce_ex__"
-_INNARDS += " __dlpack__ register_post_accumulate_grad_hook is_set_to __setstate__ share_memory_"
+_INNARDS = "untyped_storage storage retain_grad detach_ __deepcopy__ __reduce_ex__"
+_INNARDS += " register_post_accumulate_grad_hook is_set_to __setstate__ share_memory_"
 _INNARDS += " _has_compatible_shallow_copy_type"
 
 
@@ -196,6 +196,16 @@ def _needs_real(mode: StepMode, func: Func, args: Args, kwargs: Kwargs, frame: F
     if mode.stretch or Placeholder in map(type, args):
         mode.settle(tensors_in((args, kwargs)))
     return mode.run(func, args, kwargs)
+
+
+@_handles(*_named("data_ptr __dlpack__"))
+def _exposing(mode: StepMode, func: Func, args: Args, kwargs: Kwargs, frame: FrameType) -> Result:
+    """From now on the memory may be read and written unseen."""
+    result = _needs_real(mode, func, args, kwargs, frame)
+    with mode.working():
+        if args[0].is_cpu and Stretch.can_hold(args[0]):
+            exposed.add(memory_key(args[0]))
+    return result
 
 
 @_handles(*_getters("grad_fn"))

@@ -154,7 +154,7 @@ class Recorder:
         }
         given = {slot: x for slot, x in objects.items() if isinstance(x, Tensor)}
         stretch.numbers += [node.numbers[at] for at in node.match.inputs]
-        site = current_site()
+        site, changes = current_site(), len(stretch.scope.journal or ())
         with self.observing(call.state), _Watch(self, node, site) as watch:
             with core.no_functions():
                 self.admit(stretch.count)
@@ -168,6 +168,9 @@ class Recorder:
                     self._describe(node, result, given, before)
                 if not log.cause:
                     watch.finish(self._changed_grads(node, grads), list(given.values()))
+        made = {c.name for c in (stretch.scope.journal or ())[changes:] if type(c) is Declared}
+        for guard in [guard for guard in node.match.guards if guard.symbols & made]:
+            del node.match.guards[guard]  # on a symbol that it made and read, which is its cause
         node.cause, node.digest = log.cause, log.digest
         node.slots = stretch.count
         stretch.metas.update(node.metas)

@@ -34,6 +34,7 @@ from symshape.tensors.placeholder import Meta, Placeholder, blank
 from symshape.tensors.tensor import GradTracked, Tracked, is_strideless_view, layout_of, memory_key
 
 _FIRST_SLOT = 2  # as keys, 0 and 1 are False and True
+exposed: weakref.WeakSet[Hashable] = weakref.WeakSet()  # memories whose address has been taken
 _PLAIN = {Tensor, torch.nn.Parameter, GradTracked}
 
 
@@ -271,7 +272,7 @@ class Stretch:
         elif base is not None and is_strideless_view(tensor):
             data, layout = base, layout_of(tensor)  # type: ignore[assignment]
         is_plain = type(key) is torch.UntypedStorage
-        if is_plain and not self.is_lazy and (not key.resizable() or key.is_shared()):  # type: ignore[attr-defined]
+        if type(key) is torch.UntypedStorage and not self.is_lazy and _is_exposed(key):
             raise Unfollowable("it takes a tensor whose memory numpy or another process has too")
         memory = self.memories.get(id(key))
         if memory is None:
@@ -316,6 +317,10 @@ class Stretch:
                 f"{user_site()} needs the results of earlier calls, but another thread has since "
                 "written to a tensor that they read.\nHand tensors over through a queue."
             )
+
+
+def _is_exposed(memory: torch.UntypedStorage) -> bool:
+    return not memory.resizable() or memory.is_shared() or memory in exposed
 
 
 def _end(scope: Scope, release_hooks: Callable[[], None]) -> None:

@@ -63,6 +63,16 @@ for _name in ("view", "reshape", "expand", "repeat", "tile", "new_zeros", "new_o
     setattr(Reentrant, _name, _taking_a_tuple(getattr(Tensor, _name)))
 
 
+def _shallow_copy(self: Tensor) -> Tensor:
+    """torch's own goes by way of pickling, which copies the data."""
+    twin = self.detach().requires_grad_(self.requires_grad)
+    vars(twin).update(attributes_of(self))
+    return twin
+
+
+Reentrant.__copy__ = _shallow_copy  # type: ignore[attr-defined]
+
+
 class GradTracked(Reentrant):
     """A plain tensor in all but class, whose gradient will pass through a dynamic op."""
 
@@ -137,6 +147,10 @@ class Tracked(Shaped):
     _storage: Storage
     _handles: list[Handle] | None
     _strides: list[int] | None  # as C++ gets them
+
+    def as_subclass(self, cls: type) -> Result:
+        """torch's own passes no mode."""
+        return torch.overrides.handle_torch_function(Tensor.as_subclass, (self,), self, cls)
 
 
 def format_order(memory_format: torch.memory_format, rank: int) -> tuple[int, ...] | None:

@@ -5,6 +5,7 @@ Each takes a device and a length, and is called for each of `LENGTHS` in one blo
 Those in `CPU_ONLY` use what stock XLA lacks too, so they run on the CPU, with `padding="bound"`.
 """
 
+import contextlib
 import copy
 import io
 import statistics
@@ -288,3 +289,88 @@ def negative_variance_caught(device, n):
         return F.gaussian_nll_loss(rows := kept(device, n), rows * 2, rows + 1.5 - n % 2 * 2)
     except ValueError:
         return "caught"
+
+
+@case
+def data_set_over_a_selection(device, n):
+    return sum(row + 1 for (row,) in torch.utils.data.TensorDataset(kept(device, n)))
+
+
+@case
+def error_suppressed_or_named_by_a_variable(device, n):
+    rows, errors, found = kept(device, n), (IndexError, KeyError), []
+    with contextlib.suppress(IndexError):
+        found.append(rows[5])
+    try:
+        found.append(rows[6])
+    except errors:
+        found.append(None)
+    return found
+
+
+@case
+def count_in_numpy(device, n):
+    count, array = kept(device, n).shape[0], np.ones(2, np.float32)
+    alias = array
+    array /= count
+    dtypes = torch.tensor(np.int32(2) * count).dtype, torch.tensor(np.float64(0.5) * count).dtype
+    return alias.tolist(), dtypes, str(np.clip(alias, 0, count).dtype)
+
+
+@case
+def count_hashed_and_scrambled(device, n):
+    count = kept(device, n).shape[0]
+    return count in {3, 7}, torch.zeros(1, device=device) + (count * 6364136223846793005 + 1) % 1000
+
+
+@case
+def module_converted_after_a_backward(device, n):
+    layer = torch.nn.Linear(3, 2).to(device)
+    layer(batch(device, n)).sum().backward()
+    return layer.bfloat16().weight.grad.dtype
+
+
+@cpu_only
+def written_through_an_address(device, n):
+    x = torch.zeros(1)
+    array = np.from_dlpack(x)
+    array[0] = n
+    doubled = x * 2
+    array[0] = -1
+    return doubled
+
+
+@cpu_only
+def shallow_copy_shares_memory(device, n):
+    x = batch(device, n)
+    copy.copy(x).add_(1)
+    return x
+
+
+@cpu_only
+def as_a_subclass(device, n):
+    return batch(device, n).as_subclass(type("Mine", (torch.Tensor,), {})).sum().item()
+
+
+@case
+def gradient_of_a_batch_on_the_host(device, n):
+    leaf = torch.ones(n, 3, requires_grad=True)
+    leaf.to(device).square().sum().backward()
+    return leaf.grad
+
+
+@case
+def embedding_that_renormalizes(device, n):
+    table = torch.nn.Embedding.from_pretrained(torch.ones(6, 4), max_norm=1.0).to(device)
+    return table((kept(device, n)[:, 0] > 0).long()).sum()
+
+
+_KEPT = {}
+
+
+@case
+def slice_kept_while_its_base_is_written(device, n):
+    base = _KEPT.setdefault(("base", device), torch.zeros(2, 7, device=device)).zero_()
+    _KEPT["slice"] = found = base[:, :n].contiguous()
+    base.add_(1)
+    return found.sum()

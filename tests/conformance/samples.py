@@ -16,6 +16,13 @@ MODULES = {module.name: module for module in module_db}
 _DTYPES = (torch.float32, torch.int64, torch.complex64, torch.float64, torch.bool)
 _NUMPY = {"dim": "axis", "keepdim": "keepdims"}
 _NORMS = ("batch_norm", "batchnorm", "instance_norm", "instancenorm")
+# With no rows, eager kills the process in the first three, puts block_diag's gradients in the wrong
+# place, gives the next three no gradient, and takes solve_ex's matrix for a vector.
+_EAGER_FAULTS = {
+    "few rows": """lu_unpack nn.functional.pdist _segment_reduce.offsets block_diag
+        linalg.cond trapezoid trapz linalg.solve_ex""",
+    "variants": "_native_batch_norm_legit",  # whose `out=` takes other keywords
+}
 _UNSTABLE = ("sort", "argsort")  # rounding to bfloat16 makes ties, whose order is unspecified
 _UNINITIALIZED = ("empty", "new_empty", "resize_", "resize_as_")
 
@@ -175,6 +182,8 @@ def _spread(samples, most):
 
 def _op_cases(name, setting):
     op = OPS[name]
+    if name in _EAGER_FAULTS.get(setting.subject, "").split():
+        return
     # Second derivatives cancel so much that float32 leaves noise.
     dtypes = (torch.float64, *_DTYPES) if setting.subject == "second derivatives" else _DTYPES
     dtype = next((dtype for dtype in dtypes if op.supports_dtype(dtype, "cpu")), None)

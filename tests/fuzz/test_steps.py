@@ -17,11 +17,25 @@ import torch
 import torch.utils.checkpoint
 
 import symshape
+from symshape.runtime import ladder
+from symshape.steps import captured, charging
 from tests.fuzz import programs
 from tests.fuzz.test_auto import Writer, data, outline
 
 LONG = os.environ.get("SYMSHAPE_FUZZ") == "long"
-STEPS, SHARES = 16, 8
+STEPS, SHARES = 20, 8
+
+
+@pytest.fixture(autouse=True)
+def cheap_rungs(monkeypatch):
+    """So that tiny tensors go up and down their ladders, and their sizes are guessed at."""
+    monkeypatch.setattr(ladder, "_PRICES", dict.fromkeys((8, 6), (1, 2)))
+    monkeypatch.setattr(ladder, "_PRICE_OF_A_GUESS", 1)
+    monkeypatch.setattr(ladder, "_STEPS_FOR_A_GUESS", 2)
+    monkeypatch.setattr(ladder, "_snug", lambda value: max(value - 1, 1))
+    for module in (ladder, charging, captured):
+        monkeypatch.setattr(module, "NEGLIGIBLE", 1)
+    monkeypatch.setattr(ladder, "_WORTH_A_GUESS", 1)
 
 
 class Stop(Exception):
@@ -78,10 +92,11 @@ def _tensor_lines(rng, resizes):
     wanted, others = outline(lines, first), []
     for number in range(1, 9):
         shape = [n + resizes * rng.choice([0, 0, 1]) for n in writer.shape]
+        shape[rng.randrange(len(shape))] *= rng.choice([1, 1, 3]) if resizes else 1
         inputs = {"batch": data(shape, number), "k": rng.choice([3] * 7 + [4])}
         same = itertools.takewhile(bool, map(operator.eq, outline(lines, inputs), wanted))
         others.append((len(list(same)), inputs))
-    others = sorted(others, key=lambda pair: -pair[0])[:3]
+    others = sorted(others, key=lambda pair: -pair[0])[: 3 - resizes]
     return lines[: others[-1][0]], [first, *(inputs for _, inputs in others)]
 
 
@@ -151,7 +166,7 @@ def run(source, steps, device, wrap):
 
 def followed(source, steps, device, how, options):
     """What ``run`` gives, and how many of how many steps were followed."""
-    traces, captured = [], []
+    traces, functions = [], []
 
     def in_a_block(function):
         def step(batch):
@@ -162,16 +177,16 @@ def followed(source, steps, device, how, options):
         return step
 
     def capture(function):
-        captured.append(symshape.capture(function, strict=False, **options))
-        return captured[-1]
+        functions.append(symshape.capture(function, strict=False, **options))
+        return functions[-1]
 
     with contextlib.ExitStack() as stack:
         if how == "one block":
             traces.append(stack.enter_context(symshape.track(**options)))
         wrap = {"capture": capture, "blocks": in_a_block}.get(how, lambda function: function)
         found = run(source, steps, device, wrap)
-    if captured:
-        return found, symshape.explain(captured[0]).replays, STEPS
+    if functions:
+        return found, symshape.explain(functions[0]).replays, STEPS
     reports = list(map(symshape.explain, traces))
     return found, sum(r.followed for r in reports), sum(r.steps for r in reports)
 
@@ -180,7 +195,7 @@ def check(seed, device):
     """A mismatch or None, and the counts of steps."""
     rng = random.Random(seed)
     how = rng.choice(["capture", "blocks", "one block"])
-    options = {"auto": rng.random() < 0.3, "padding": "bound"}
+    options = {"auto": rng.random() < 0.3, "padding": "bound" if device == "cpu" else "auto"}
     if how == "capture":
         options["padding"] = rng.choice(["auto", "bucket"])
     source, steps = program(rng, options["auto"], draws=device == "cpu")

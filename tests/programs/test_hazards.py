@@ -1,5 +1,7 @@
 """Small steps that are easy to get wrong, each at several lengths in one ``auto`` block."""
 
+import contextlib
+
 import pytest
 import torch
 
@@ -69,3 +71,11 @@ def test_a_bare_pointer_to_a_tracked_tensor_is_an_error_and_no_crash():
     to_dlpack = torch.utils.dlpack.to_dlpack  # as after `from ... import`
     with symshape.track(padding="bound"), pytest.raises(RuntimeError, match="data pointer"):
         to_dlpack(hazards.kept("cpu", 3))
+
+
+def test_a_handler_does_not_swallow_the_failure_of_an_earlier_check(device):
+    with pytest.raises(symshape.CheckError), symshape.track(padding="bound"):
+        rows = hazards.kept(device, 3)
+        rows[5]
+        with contextlib.suppress(IndexError):
+            rows[9]

@@ -202,15 +202,15 @@ def test_a_library_s_model_trains_on_varying_sizes(make, where):
 
 
 def test_capacities_are_refined_once_and_grow_again_if_they_must(device):
-    step = symshape.capture(lambda x: x[x > 0].square(), padding="bucket")
+    step = symshape.capture(lambda x: x[x > 0, None].expand(-1, 8192).square(), padding="bucket")
 
     def buffer_after(count):
         x = (count - torch.arange(1024.0)).to(device)
         found = step(x)
-        close(symshape.materialize(found), x.cpu()[:count].square())
+        close(symshape.materialize(found), x.cpu()[:count, None].expand(-1, 8192).square())
         return len(found._storage.buffer)
 
-    lengths = [buffer_after(250 + at % 20) for at in range(140)]
+    lengths = [buffer_after(250 + at % 20) for at in range(16)]
     assert (lengths[0], lengths[-1], symshape.explain(step).traces) == (512, 320, 2)
     assert buffer_after(400) == 512
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import math
 import operator
+import threading
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
@@ -44,6 +45,13 @@ class _ShapeEnv:
         return context.scope.prove(terms.term(expr)) if context else None
 
 
+class _Asked(threading.local):
+    last: object = None  # the condition that C++ has just been told is true
+
+
+_asked = _Asked()
+
+
 class Node(ScopedTerm, core.SymNode):
     """A term, or a constant that torch has wrapped, with the scope that gives it meaning.
 
@@ -53,6 +61,7 @@ class Node(ScopedTerm, core.SymNode):
 
     hint = _hint = None
     shape_env = _ShapeEnv()
+    is_mirrored = False  # it is `1 == n`, and not `n == 1`
     ordered: tuple[Node, ...] = ()  # for `a < b` or `b > a` of integers, `a` and `b`
 
     def __init__(self, value: Scalar, scope: Scope | None = None, general: bool = False) -> None:
@@ -162,10 +171,22 @@ class Node(ScopedTerm, core.SymNode):
         return self.guard_bool(file, line) if answer is None else answer
 
     def guard_or_false(self, file: object, line: int) -> bool:
-        return self._guess() is True
+        is_true = not (self.is_mirrored and self._is_of_few()) and self._guess() is True
+        _asked.last = self.value if is_true else None
+        return is_true
 
     def guard_or_true(self, file: object, line: int) -> bool:
+        if self._is_of_few() and terms.negate(self.value) is not _asked.last:
+            return not self.ask(lambda value: holds(terms.negate(value)))
         return self._guess() is not False
+
+    def _is_of_few(self) -> bool:
+        """Whether it is about sizes that ``auto`` lets be 0 or 1, so as to keep to one graph.
+
+        Autograd would skip the sum over a broadcast dimension that is 1, which does no harm to do.
+        """
+        used = self.scope.used_by(self.value) if self.scope else ()
+        return bool(used) and all(v.is_auto and v.bounds[0] == 0 for v in used)
 
     def statically_known_true(self, file: object, line: int) -> bool:
         return self.ask(holds)
@@ -300,6 +321,7 @@ def _method(name: str, meanings: tuple[Func, ...]) -> Callable[..., Node]:
         if name in ("eq", "ne") and nodes[0].pytype is bool:
             return Node(getattr(operator, name)(*(node.bool_() for node in nodes)))
         result = _apply(meanings[-1 if nodes[0].pytype is float else 0], *nodes)
+        result.is_mirrored = name == "eq" and nodes[0].scope is None and nodes[0].value == 1
         if name in ("lt", "gt") and nodes[0].pytype is nodes[1].pytype is int:
             result.ordered = nodes if name == "lt" else nodes[::-1]
         return result

@@ -32,6 +32,11 @@ class _Hook:
         return number.node.scope.reentry.function(func, types, args, kwargs or {})
 
 
+_UFUNCS: dict[str, Func] = {"add": operator.add, "subtract": operator.sub, "multiply": operator.mul}
+_UFUNCS |= {"floor_divide": operator.floordiv, "remainder": operator.mod}
+_LARGEST_FACTOR = 1 << 31  # beyond which a product might wrap on the device
+
+
 class SymNumber:
     """Turns tracking back on for whatever torch does with it after its block.
 
@@ -42,7 +47,17 @@ class SymNumber:
 
     node: Any  # a `symint.Node`, which makes these
     __torch_function__ = _Hook()
-    __array_priority__ = 1  # so that numpy's scalars leave arithmetic with it symbolic
+
+    def __array_ufunc__(self, ufunc: Func, method: str, *args: Argument, **kw: Argument) -> Result:
+        """Only arithmetic with an int64 stays symbolic: other operands have dtypes to keep."""
+        function = _UFUNCS.get(ufunc.__name__) if method == "__call__" and not kw else None
+        if function and all(isinstance(x, SymNumber | np.int64) for x in args):
+            return function(*(int(x) if isinstance(x, np.int64) else x for x in args))
+        plain = (x.node.read("numpy") if isinstance(x, SymNumber) else x for x in args)
+        return getattr(ufunc, method)(*plain, **kw)
+
+    def __hash__(self) -> int:
+        return hash(self.node.read("hash()"))
 
     def __deepcopy__(self, memo: object) -> SymNumber:
         return self
@@ -95,6 +110,9 @@ class SymBool(SymNumber, torch.SymBool):
     def __float__(self) -> float:
         return float(bool(self))
 
+    def __invert__(self) -> Result:
+        return ~_as_int(self)
+
 
 WRAPPERS: dict[type, Any] = {int: SymInt, float: SymFloat, bool: SymBool}
 SYMBOLIC: tuple[Any, ...] = (*WRAPPERS.values(), torch.SymInt, torch.SymFloat, torch.SymBool)
@@ -116,7 +134,7 @@ def _operator(kind: type, name: str, reflected: bool) -> Func:
     plain = getattr(operator, f"__{name}__")
 
     def method(self: SymNumber, other: Argument) -> Result:
-        if isinstance(other, np.number | np.bool_):
+        if isinstance(other, np.int64 | np.bool_):
             other = other.item()
         elif type(other) in (int, HostInt) and (context := active()) and context.scope.has_auto:
             other = context.engine.as_size(other, asker(1)) if context.engine else other
@@ -125,7 +143,8 @@ def _operator(kind: type, name: str, reflected: bool) -> Func:
         if any(truths) and not isinstance(other, Tensor) and not (all(truths) and name in _LOGICAL):
             operands = _as_int(self), _as_int(other)
             return plain(*operands[:: -1 if reflected else 1])
-        if symbolic and (type(other) in (int, float, bool) or type(other) in SYMBOLIC):
+        may_wrap = name == "mul" and type(other) is int and abs(other) > _LARGEST_FACTOR
+        if symbolic and not may_wrap and type(other) in (int, float, bool, *SYMBOLIC):
             result = symbolic(self, other)
             if result is not NotImplemented:
                 return result

@@ -67,12 +67,13 @@ class Observed:
 
 
 class CallSite:
-    __slots__ = ("after", "changes", "signature", "slots")
+    __slots__ = ("after", "changes", "is_hosts", "signature", "slots")
 
     def __init__(self) -> None:
         self.slots: dict[Hashable, Observed] = collections.defaultdict(Observed)
         self.signature: tuple[Hashable, ...] | None = None  # what a compiler saw of its last call
         self.changes = 0  # of that signature
+        self.is_hosts = False  # its call runs at the true size, and so is made on the host
         self.after = 0  # the site that came before it then
 
 

@@ -276,7 +276,7 @@ class Promotion:
 def _is_an_index(value: Argument) -> bool:
     """As numpy's integers are."""
     others = (int, Tensor, np.ndarray, np.bool_, *SYMBOLIC)
-    return hasattr(value, "__index__") and not isinstance(value, others)
+    return hasattr(type(value), "__index__") and not isinstance(value, others)
 
 
 def _is_list_of_indices(value: Argument) -> bool:

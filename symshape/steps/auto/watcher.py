@@ -22,7 +22,7 @@ from symshape.runtime.numbers.symint import to_symint
 from symshape.runtime.numbers.wrappers import SymInt
 from symshape.runtime.shown import shown
 from symshape.runtime.sizes import to_term
-from symshape.steps.auto import arrivals, growth, promotion, relations, symbols
+from symshape.steps.auto import arrivals, growth, hosting, promotion, relations, symbols
 from symshape.steps.auto.call_sites import Visit, Visits
 from symshape.steps.auto.compiles import StepComparer, program_at
 from symshape.steps.auto.loops import Rounds
@@ -39,6 +39,7 @@ class Look(NamedTuple):
     where: torch.device | None  # None for the host, unless that stands in for a device
     visit: Visit | None
     is_hosts: bool
+    constants: int  # that the context had counted before the call
 
 
 class Seen(NamedTuple):
@@ -84,7 +85,9 @@ class Watcher:
         where, is_meant = self._device(func, args, kwargs) if caller else (None, False)
         if where and not is_transformed():
             visit = self.visits.visit(name, where, caller)
-        return Look(name, where, visit, not is_meant and self._expects_device())
+        return Look(
+            name, where, visit, not is_meant and self._expects_device(), self.context.constants
+        )
 
     def _device(self, func: Func, args: Args, kwargs: Kwargs) -> tuple[torch.device | None, bool]:
         """The device that a call runs on, and whether it is plainly meant for one."""
@@ -104,7 +107,7 @@ class Watcher:
         return is_at_hand or self.steps.program.had_accelerator
 
     def _promotion(self, look: Look, func: Func) -> Promotion | None:
-        _, where, visit, is_hosts = look
+        _, where, visit, is_hosts, _ = look
         if where and visit and visit.may_vary and self.context.options.auto and not is_hosts:
             return Promotion(func, visit, where, self.steps.program)
         return None
@@ -135,6 +138,8 @@ class Watcher:
         for tensor in tensors_in(result):
             if type(tensor) is Tensor:
                 arrivals.made[tensor] = None
+        if look.visit and self.context.options.auto and self.context.constants != look.constants:
+            hosting.note(look.visit.site, look.name, given, result)
         if look.visit is None or look.name == growth.regrown.__name__:
             return look.visit and Seen(look.visit, None)
         return Seen(

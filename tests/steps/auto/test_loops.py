@@ -21,6 +21,7 @@ ON_DEVICE = {*loops.ON_DEVICE, *libraries.ON_DEVICE, *detectors.CASES}
 UNFOLLOWED = {"packed_sequences", "tagger_over_batches_of_sentences", "images_of_many_scales"}
 UNFOLLOWED |= {"beam_search"}  # at its last flush, for a view that was cut by a tensor
 UNFOLLOWED |= {"python_loop_over_the_length", "decoder_cell_over_the_rows_of_its_input"}
+UNFOLLOWED |= {"model_after_an_op_on_the_host", "images_with_no_one_or_several_targets"}
 LONG = {*libraries.CASES, *detectors.CASES, "two_stage_detector", "default_mixture_of_experts"}
 
 
