@@ -9,12 +9,13 @@ import os
 import runpy
 import sys
 from collections.abc import Sequence
-from contextlib import AbstractContextManager
 from pathlib import Path
+from types import FrameType
 from typing import IO, TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from symshape.runtime.log.trace import Trace
+    from symshape.report import Report
+    from symshape.report.page import Page
 
 _TRACK_OPTIONS: dict[str, dict[str, Any]] = {
     "auto": {
@@ -58,10 +59,12 @@ def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
         "run",
         help="run a script under tracking, and report its compiles, syncs and padding",
         description="Run an unmodified script under tracking. The report goes to standard error.",
-        usage="%(prog)s [options] script.py [ARGS ...]",
+        usage="%(prog)s [options] (script.py | -m MODULE) [ARGS ...]",
         allow_abbrev=False,
     )
     add_track_options(run)
+    run.add_argument("-m", action="store_true", dest="module", help="run a module, as python does")
+    run.add_argument("--verbose", action="store_true", help="print all of the report")
     for kind in ("html", "json"):
         told = f"also write the report as {kind.upper()}"
         run.add_argument(f"--{kind}", type=_output_file, metavar="FILE", help=told)
@@ -75,7 +78,7 @@ def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
     if not arguments.argv:
         run.error("name a script to run")
     try:
-        Path(arguments.argv[0]).open("rb").close()
+        Path(os.devnull if arguments.module else arguments.argv[0]).open("rb").close()
     except OSError as error:
         run.exit(2, f"symshape: cannot open {arguments.argv[0]!r}: {error.strerror}\n")
     return arguments
@@ -84,58 +87,59 @@ def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
 def main(argv: Sequence[str] | None = None) -> Any:
     """Run the command, and return what to pass to ``sys.exit``."""
     arguments = _parse(argv)
-    options = {name: value for name, value in vars(arguments).items() if name in _TRACK_OPTIONS}
-    folder, stderr = os.getcwd(), sys.stderr  # the script may change either
-    block = _block(options)
-    try:
-        with block as trace:
-            status = _run(arguments.argv)
-    except Exception as error:
-        _show(error, arguments.argv[0])
-        status = 1
-    finally:
-        os.chdir(folder)
-        _report(trace, arguments, stderr)
-    return status
-
-
-def _block(options: dict[str, Any]) -> AbstractContextManager[Trace]:
-    """Even without ``--auto``, it names the lines at which steps differ."""
-    import symshape.api  # noqa: F401  (which fills the tables of rules)
+    from symshape import launchers
     from symshape.runtime.options import Options
     from symshape.steps.blocks import step_block
 
-    return step_block(Options(**options), watch=True)
+    options = Options(**{k: value for k, value in vars(arguments).items() if k in _TRACK_OPTIONS})
+    folder, stderr = os.getcwd(), sys.stderr  # the script may change either
+    try:  # even without --auto, it names the lines at which steps differ
+        with launchers.gathering(options) as reports, step_block(options, watch=True) as trace:
+            status = _run(arguments.argv, arguments.module)
+    except Exception as error:
+        _show(error)
+        status = 1
+    finally:
+        os.chdir(folder)
+        if reports := reports or launchers.of_all_ranks(trace):
+            _report(*launchers.joined(reports), arguments, stderr)
+    return status
 
 
-def _run(argv: list[str]) -> Any:
+def _run(argv: list[str], is_a_module: bool) -> Any:
     """The script's exit status. Returning it lets the block end as usual, and read its checks."""
     sys.argv = list(argv)
-    sys.path[0] = os.path.dirname(os.path.realpath(argv[0]))
+    sys.path[0] = os.getcwd() if is_a_module else os.path.dirname(os.path.realpath(argv[0]))
     linecache.updatecache(argv[0])  # now, while a relative path still leads to the script
     try:
-        runpy.run_path(argv[0], run_name="__main__")
+        if is_a_module:
+            runpy.run_module(argv[0], run_name="__main__", alter_sys=True)
+        else:
+            runpy.run_path(argv[0], run_name="__main__")
     except SystemExit as stop:
         return stop.code
     return 0
 
 
-def _show(error: Exception, script: str) -> None:
+def _is_the_scripts(frame: FrameType) -> bool:
+    return frame.f_code.co_name == "<module>"
+
+
+def _show(error: Exception) -> None:
     """Print the traceback as Python would, from the script's own frame down."""
     frames = error.__traceback__
-    while frames is not None and frames.tb_frame.f_code.co_filename != script:
+    while frames is not None and not _is_the_scripts(frames.tb_frame):
         frames = frames.tb_next
     sys.excepthook(type(error), error.with_traceback(frames), frames)
 
 
-def _report(trace: Trace, arguments: argparse.Namespace, stream: IO[str]) -> None:
-    from symshape.report import explain, html, text
+def _report(report: Report, page: Page, arguments: argparse.Namespace, stream: IO[str]) -> None:
+    from symshape.report import html, text
 
-    report = explain(trace)
     if not sys.stdout.closed:
         sys.stdout.flush()  # so that the report comes last where both streams go to one file
-    text.write(report.page(), stream)
+    text.write(page, stream, arguments.verbose)
     if arguments.html:
-        arguments.html.write_text(html.document(report.page()), "utf-8", "backslashreplace")
+        arguments.html.write_text(html.document(page), "utf-8", "backslashreplace")
     if arguments.json:
         arguments.json.write_text(json.dumps(report.to_dict(), indent=2) + "\n")

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import functools
+import threading
+import time
 
 import torch
 from torch import Tensor
@@ -12,8 +14,16 @@ from symshape._compat.transforms import unobserved
 from symshape.backends.traits import CPU, backend_of, lacks
 from symshape.backends.xla import bindings as xla
 from symshape.backends.xla import computations, launching
+from symshape.errors import SyncError
 
 constants = WeakIdKeyDictionary()
+
+
+class _Waited(threading.local):
+    seconds = 0.0  # for reads, apart from compiling
+
+
+waited = _Waited()
 
 
 def upload(value: int, device: torch.device) -> Tensor:
@@ -33,8 +43,16 @@ def download(tensor: Tensor) -> Tensor:
     if tensor.dtype == torch.complex128 and lacks(tensor.device, "complex128 reads"):
         return torch.view_as_complex_copy(download(torch.view_as_real_copy(tensor)))
     if backend_of(tensor.device).compiles_per_shape and xla.is_pending(tensor):
+        if not xla.may_execute():
+            raise SyncError(
+                "A size, a value or a check has to be read, but torch_xla.compile(full_graph=True) "
+                "forbids that.\nOpen the block around the compiled function, and step the "
+                "optimizer after it. Or leave full_graph off."
+            )
         launching.launch_pending(tensor.device)
-    return tensor.to(CPU)
+    start, found = time.perf_counter(), tensor.to(CPU)
+    waited.seconds += time.perf_counter() - start
+    return found
 
 
 def constant(tensor: Tensor) -> Tensor:

@@ -13,6 +13,7 @@ import torch
 
 from symshape.backends.xla import bindings as xla
 from symshape.backends.xla.lacking import LACKING
+from symshape.errors import SymShapeError
 
 CPU = torch.device("cpu")
 
@@ -50,11 +51,21 @@ _BACKENDS = {
         lacking=LACKING,
     ),
 }
+_UNSERVED = {"tpu", "neuron", "hpu", "lazy", "ipu"}  # as eager ones, they would read every size
 
 
 @functools.cache
 def backend_of(device: torch.device) -> Backend:
+    if device.type in _UNSERVED:
+        raise SymShapeError(
+            f"symshape has no backend for {device.type!r}, a device that compiles for each shape.\n"
+            'Run on it through torch_xla, as device "xla".'
+        )
     return _BACKENDS.get(device.type, EAGER)
+
+
+def compiling_types() -> list[str]:
+    return [kind for kind, backend in _BACKENDS.items() if backend.compiles_per_shape]
 
 
 def lacks(device: torch.device, op: str) -> bool:

@@ -33,6 +33,7 @@ from symshape.ops import (  # noqa: F401
     losses,
     masks,
     memory,
+    optimizers,
     padding,
     patches,
     pointwise,

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from symshape.report.data import counted
@@ -35,8 +35,11 @@ class CompileCounts(NamedTuple):
         """Whether it has stopped compiling. Once, as for a last batch, is not going on."""
         if not self.has_steps:
             return record.remedy == remedies.SETTLES
-        start = self.totals.steps - len(self.recent)
-        return sum(step > start for step in record.steps) < min(2, len(self.recent))
+        return self.lately(record) < min(2, len(self.recent))
+
+    def lately(self, record: RecompileRecord) -> int:
+        """How many of its last few steps are in the later half of the run."""
+        return sum(step > self.totals.steps - len(self.recent) for step in record.steps)
 
     @property
     def is_worth_telling(self) -> bool:
@@ -47,13 +50,23 @@ class CompileCounts(NamedTuple):
         told = f"{counted('compile', compiles)} in {counted('step', steps)}"
         return [told] * self.is_worth_telling
 
-    def section(self, records: Sequence[RecompileRecord]) -> Section:
-        if not self.is_worth_telling:
-            return Section("")
+    @property
+    def has_settled(self) -> bool:
+        return sum(map(bool, self.recent)) < min(2, len(self.recent))
+
+    def state(self) -> str:
+        if not self.has_steps:
+            return "All in one step. A step ends at an optimizer's, or else at torch_xla.sync()."
+        quiet = len(list(itertools.takewhile(lambda count: not count, reversed(self.compiles))))
+        if quiet >= len(self.recent):
+            return f"Settled: nothing compiled in the last {counted('step', quiet)}."
+        busy, later = sum(map(bool, self.recent)), counted("step", len(self.recent))
+        state = "Settled" if self.has_settled else "Not settled"
+        return f"{state}: {busy} of the last {later} compiled."
+
+    def section(self) -> Section:
         title = "Compiles per step" + ", as predicted for XLA" * self.totals.is_predicted
-        return Section(
-            title, sentences=[self._counts(), self._verdict(), *self._about_auto(records)]
-        )
+        return Section(title, sentences=[self._counts()] * self.is_worth_telling, is_detail=True)
 
     def _counts(self) -> str:
         words = []
@@ -63,23 +76,3 @@ class CompileCounts(NamedTuple):
         if len(words) > _MOST_WORDS:
             words[_MOST_WORDS // 2 : -_MOST_WORDS // 2] = ["..."]
         return " ".join(["..."] * (self.totals.steps > len(self.compiles)) + words)
-
-    def _verdict(self) -> str:
-        if not self.has_steps:
-            return "All in one step. A step ends at torch_xla.sync(), or else at an optimizer's."
-        if busy := sum(map(bool, self.recent)):
-            return f"{busy} of the last {counted('step', len(self.recent))} compiled."
-        quiet = len(list(itertools.takewhile(lambda count: not count, reversed(self.compiles))))
-        return f"Settled: nothing compiled in the last {counted('step', quiet)}."
-
-    def _about_auto(self, records: Sequence[RecompileRecord]) -> Iterator[str]:
-        """A size's first change compiles under ``auto`` too, so it helps from the second on."""
-        sites = {
-            record.site
-            for record in records
-            if remedies.is_auto(record.remedy)
-            and (len(record.steps) if self.has_steps else record.count) > 1
-        }
-        if sites:
-            lines = counted("line", len(sites))
-            yield f"--auto would help: it makes symbols of what varies at {lines}."

@@ -25,8 +25,12 @@ class Report(abc.ABC):
         """The fields as JSON-ready data. An infinite bound is None."""
         return _plain(self)
 
+    def text(self, verbose: bool = False) -> str:
+        """At most 30 lines, unless it is ``verbose``."""
+        return text.render(self.page(), verbose)
+
     def __repr__(self) -> str:
-        return text.render(self.page())
+        return self.text()
 
     def _repr_html_(self) -> str:
         return html.fragment(self.page())

@@ -29,11 +29,22 @@ class Section:
     rows: Sequence[dict[str, str]] = ()
     sentences: Sequence[str] = ()
     rest: Sequence[Item] = ()
+    is_detail: bool = False  # for verbose text alone, and folded away in HTML
 
     def __bool__(self) -> bool:
         return bool(self.items or self.rows or self.sentences or self.rest)
 
 
+class Chart(NamedTuple):
+    """A bar for each step, which is filled up to its ``value`` out of its ``room``."""
+
+    title: str
+    bars: Sequence[tuple[int, int]]
+    first: int  # the number of the first step
+
+
 class Page(NamedTuple):
     title: str
     sections: Sequence[Section]
+    verdict: Sequence[str] = ()
+    charts: Sequence[Chart] = ()  # for HTML alone

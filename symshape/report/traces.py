@@ -6,19 +6,19 @@ import collections
 import functools
 import heapq
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 
 from rich.filesize import decimal
 
 from symshape.backends import primitives
 from symshape.backends.traits import backend_of
 from symshape.layouts.layout import Layout
+from symshape.report import causes
 from symshape.report.compiles import CompileCounts
 from symshape.report.data import Report, Symbol, counted, times
-from symshape.report.page import Item, Page, Section
+from symshape.report.page import Chart, Item, Page, Section
 from symshape.runtime.context import active, untracked
-from symshape.runtime.log import remedies
 from symshape.runtime.log.records import (
     NEW,
     CapacityRecord,
@@ -36,13 +36,11 @@ from symshape.runtime.log.trace import (
     Totals,
     Trace,
     capacities,
-    compiles_by_step,
-    following,
     has_ended,
     latest_step,
     latest_variables,
     share_of_padding,
-    totals,
+    steps_of,
 )
 from symshape.symbolic.evaluate import evaluate
 from symshape.symbolic.terms import symbols_of
@@ -93,6 +91,9 @@ class TraceReport(Report):
     departures: Sequence[DepartureRecord]  # where the others left it
     capacities: Sequence[CapacityRecord]
     padding: float | None  # the share of it over all steps, where sizes are known
+    sizes: Sequence[tuple[int, int]]  # the costliest of each of the latest steps, and its capacity
+    compile_seconds: float
+    read_seconds: float
 
     def page(self) -> Page:
         history = CompileCounts(self.compiles, self.totals)
@@ -104,17 +105,42 @@ class TraceReport(Report):
                 ("deferred check", self.checks),
             )
         ]
-        symbols, undefined = self._symbols()
-        sections = (
-            history.section(self.recompiles),
+        found, (symbols, undefined) = (
+            causes.sort(self.syncs, self.recompiles, history),
+            self._symbols(),
+        )
+        details = (
             self._following(),
-            *self._causes(history),
+            _shortened("Warm-up and one-off compiles", found.warm_up, _MOST_WARM_UPS),
+            Section("Routine reads", found.routine),
             symbols,
             _shortened("Deferred checks", list(map(_check_item, self.checks)), _MOST_ITEMS),
-            Section("Capacities", rows=list(map(_capacity_row, self.capacities))),
             Section("Largest buffers", rows=_rows(self.buffers), sentences=_defined(undefined)),
+            Section("Capacities", rows=list(map(_capacity_row, self.capacities))),
         )
-        return Page(f"symshape: {', '.join(headlines)}", sections)
+        sections = (
+            Section("Recompiles", found.recompiles),
+            Section("Syncs", found.syncs),
+            history.section(),
+            *(replace(section, is_detail=history.has_steps) for section in details),
+        )
+        verdict = [f"{history.state()}{self._costs()}", found.next_step(history.has_settled)]
+        title = f"symshape: {', '.join(headlines[:1] if history.has_steps else headlines)}"
+        title += f", {self.followed} followed" * (history.has_steps and self.steps > 0)
+        return Page(title, sections, verdict * history.has_steps, self._charts())
+
+    def _costs(self) -> str:
+        told = f" Compiles took {self.compile_seconds:.1f} s, and reads {self.read_seconds:.1f} s."
+        told = " That is a prediction for XLA." if self.totals.is_predicted else told
+        return told if self.padding is None else f"{told} Padding was {self.padding:.0%}."
+
+    def _charts(self) -> list[Chart]:
+        first = self.totals.steps - len(self.compiles) + 1
+        charts = (
+            Chart("Compiles in each step", [(count, count) for count in self.compiles], first),
+            Chart("The costliest size in each step, within its capacity", self.sizes, first),
+        )
+        return [chart for chart in charts if len(chart.bars) > 1 and any(map(any, chart.bars))]
 
     def _following(self) -> Section:
         if self.steps < 2 and not self.followed and all(d.cause == NEW for d in self.departures):
@@ -128,26 +154,6 @@ class TraceReport(Report):
             if items
             else Section(title, sentences=["Each kept to the tape."])
         )
-
-    def _causes(self, history: CompileCounts) -> Iterator[Section]:
-        """What still compiles, what syncs, and what compiled once. A line that syncs is in one."""
-        records = sorted(self.recompiles, key=lambda record: -record.count)
-        lasting = [record for record in records if not history.is_warm_up(record)]
-        leading = {record.site for record in lasting if history.has_steps}
-        synced = {sync.site for sync in self.syncs}
-
-        def items(chosen: Iterable[RecompileRecord], is_warm_up: bool) -> list[Item]:
-            return [_recompile_item(r, is_warm_up) for r in chosen if r.site not in synced]
-
-        def syncs(is_leading: bool) -> list[Item]:
-            chosen = [sync for sync in self.syncs if (sync.site in leading) == is_leading]
-            return _sync_items(chosen, records)
-
-        yield Section("Recompiles", _without_repeats(syncs(True) + items(lasting, False)))
-        yield Section("Syncs", _without_repeats(syncs(False)))
-        # The user's own lines first: the rest mostly follows from what they pass in.
-        passing = sorted(filter(history.is_warm_up, records), key=lambda r: bool(r.site.caller))
-        yield _shortened("Warm-up and one-off compiles", items(passing, True), _MOST_WARM_UPS)
 
     def _symbols(self) -> tuple[Section, list[Symbol]]:
         """The section on symbols, and those of the table that it does not define.
@@ -190,44 +196,14 @@ def _shortened(title: str, items: Sequence[Item], most: int) -> Section:
     return Section(title, items[:most], rest=items[most:])
 
 
-def _without_repeats(items: Sequence[Item]) -> list[Item]:
-    notes = [None, *(item.note for item in items)]
-    return [
-        item._replace(note="As above.") if item.note == above else item
-        for item, above in zip(items, notes)
-    ]
-
-
 def _rows(buffers: Sequence[Buffer]) -> list[dict[str, str]]:
     if not any(buffer.site.caller for buffer in buffers):
         return [buffer.row() for buffer in buffers]
     return [buffer.row() | {"called from": str(buffer.site.caller or "")} for buffer in buffers]
 
 
-def _recompile_item(record: RecompileRecord, is_warm_up: bool) -> Item:
-    has_settled = is_warm_up and record.remedy == remedies.SETTLES
-    return Item(
-        record.site, record.cause + times(record.count), "" if has_settled else record.remedy
-    )
-
-
 def sync_section(syncs: Sequence[SyncRecord]) -> Section:
-    return Section("Syncs", _sync_items(syncs, ()))
-
-
-def _sync_items(syncs: Sequence[SyncRecord], recompiles: Sequence[RecompileRecord]) -> list[Item]:
-    """Each line's last sync also tells of that line's recompiles."""
-    last = {sync.site: sync for sync in syncs}
-    items = []
-    for sync in syncs:
-        notes = [sync.remedy] + [
-            f"It also changes the graph: {r.cause}. {r.remedy.removeprefix(sync.remedy).strip()}"
-            for r in recompiles
-            if last.get(r.site) is sync
-        ]
-        headline = f"{sync.cause} needs {sync.needs}{times(sync.count)}"
-        items.append(Item(sync.site, headline, "\n".join(map(str.strip, notes))))
-    return items
+    return Section("Syncs", causes.sync_items(syncs, ()))
 
 
 def _check_item(check: CheckRecord) -> Item:
@@ -240,7 +216,7 @@ def of_trace(trace: Trace) -> TraceReport:
     symbols = [
         Symbol.of(name, made, count, read(made)) for name, made, count in latest_variables(trace)
     ]
-    step = latest_step(trace)
+    step, steps = latest_step(trace), steps_of(trace)
     largest = _largest(step)
     used = symbols_of(size for layout in largest for size in layout.sizes)
     return TraceReport(
@@ -249,14 +225,17 @@ def of_trace(trace: Trace) -> TraceReport:
         trace.checks,
         [_buffer(layout, step, read) for layout in largest],
         trace.recompiles,
-        compiles_by_step(trace),
-        totals(trace),
+        [record.compiles or 0 for record in steps.latest],
+        Totals(steps.watched, steps.compiles, steps.is_predicted),
         [Symbol.of(n, made, value=read(made)) for n, made in step.variables.items() if n in used],
-        following(trace).steps,
-        following(trace).followed,
-        following(trace).records(),
+        steps.followable,
+        steps.followable - steps.departures.total(),
+        [DepartureRecord(*key, count) for key, count in steps.departures.most_common()],
         capacities(trace),
         share_of_padding(trace),
+        [record.size[1:] for record in steps.latest],
+        steps.compile_seconds,
+        steps.read_seconds,
     )
 
 

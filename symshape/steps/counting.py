@@ -1,25 +1,19 @@
-"""Counting the steps that were followed, and saying where the others left the tape."""
+"""Telling the reports where steps end, and at which line one left the tape."""
 
 from __future__ import annotations
 
 from symshape.runtime.context import Context, current_site
-from symshape.runtime.log.source import Site
-
-Departure = tuple[Site, str]
+from symshape.runtime.log.steps import Departure
 
 
 class StepCounter:
-    """A step ends at ``torch_xla.sync()`` or with its block, or else after an optimizer's step.
-
-    What comes between an optimizer's step and one of the first two is a part of the same step.
-    """
+    """Holds a departure back until it is known which step it is a part of."""
 
     def __init__(self, context: Context) -> None:
         self._context = context
         self.has_worked = False
         self._departure: Departure | None = None
         self._is_final = False  # what left the tape is known to keep it from being followed
-        self._updated: list[Departure | None] = []  # a step whose optimizer has run
 
     def leave(self, cause: str, is_recorded: bool) -> None:
         if self._departure is None or not (is_recorded or self._is_final):
@@ -28,16 +22,22 @@ class StepCounter:
         if capture := self._context.options.capture:
             capture.leave(f"{current_site()}: {cause}", is_recorded)
 
-    def after_update(self) -> None:
-        if self.has_worked:
-            self._updated = [next(filter(None, self._updated), self._departure)]
+    def hand_over(self) -> None:
+        for steps in self._context.recorder.steps():
+            steps.open.is_followable |= self.has_worked
+            steps.open.departure = steps.open.departure or self._departure
         self.has_worked, self._departure, self._is_final = False, None, False
 
-    def before_backward(self) -> None:
-        for departure in self._updated:
-            self._context.recorder.step_ended(departure)
-        self._updated = []
+    def after_update(self) -> None:
+        self.hand_over()
+        for steps in self._context.recorder.steps():
+            steps.at_update()
 
-    def end(self) -> None:
-        self.after_update()
-        self.before_backward()
+    def before_backward(self) -> None:
+        for steps in self._context.recorder.steps():
+            steps.at_backward()
+
+    def after_sync(self) -> None:
+        self.hand_over()
+        for steps in self._context.recorder.steps():
+            steps.at_sync()

@@ -96,7 +96,7 @@ def describe(stretch: Stretch, values: Iterable[Argument], key: list, numbers: l
         elif kind is dict:
             key.append(tuple(value))
             describe(stretch, value.values(), key, numbers)
-        elif kind is type:
+        elif isinstance(value, type) and issubclass(value, Exception):
             key.append((type, value))
         elif kind is complex:
             key.append((complex, repr(value)))

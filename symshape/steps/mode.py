@@ -137,7 +137,7 @@ class StepMode(Engine):
         finally:
             try:
                 self.end_step()
-                self.steps.end()
+                self.steps.hand_over()
                 charging.charge(self.context, self.context.scope)
             finally:
                 self.context.engine = None
@@ -183,7 +183,7 @@ def _omitting(mode: StepMode, func: Func, args: Args, kwargs: Kwargs, frame: Fra
 
 _INNARDS = "untyped_storage storage retain_grad detach_ __deepcopy__ __reduce_ex__"
 _INNARDS += " register_post_accumulate_grad_hook is_set_to __setstate__ share_memory_"
-_INNARDS += " _has_compatible_shallow_copy_type"
+_INNARDS += " as_subclass _has_compatible_shallow_copy_type"
 
 
 @_handles(
@@ -345,10 +345,18 @@ def _counting(mode: StepMode, func: Func, args: Args, kwargs: Kwargs, frame: Fra
     return (_read if func is Tensor.item else StepMode.compute)(mode, func, args, kwargs, frame)
 
 
-@_handles(*_named("_fused_adam_ _fused_adamw_ _fused_sgd_"))
+@_handles(*_named("_fused_adam_ _fused_adamw_ _fused_sgd_ _fused_adagrad_"))
 def _fused(mode: StepMode, func: Func, args: Args, kwargs: Kwargs, frame: FrameType) -> Result:
     """With the rate in a tensor, a schedule does not leave the tape."""
-    if type(rate := kwargs.get("lr")) is float and mode.follows_the_cpu:
+    rate, params = kwargs.get("lr"), tensors_in(args[:1])
+    if (
+        isinstance(rate, float)
+        and params
+        and backend_of(where := params[0].device).compiles_per_shape
+    ):
+        given = {"dtype": torch.promote_types(params[0].dtype, torch.float32), "device": where}
+        kwargs = kwargs | {"lr": mode.call(torch.tensor, (float(rate),), given)}
+    elif type(rate) is float and mode.follows_the_cpu and "adagrad" not in func.__name__:
         with flushing.plainly():
             kwargs = kwargs | {"lr": torch.tensor(rate, dtype=torch.float64, device="cpu")}
     return mode.compute(func, args, kwargs, frame)

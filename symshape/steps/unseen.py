@@ -143,13 +143,13 @@ def _step_marker(original: Func, *args: Argument, **kwargs: Argument) -> None:
     if watcher := engine.watcher:
         watcher.steps.poll()
     original(*args, **kwargs)
-    engine.steps.end()
     with engine.working():
         if watcher:
             engine.reads, watcher.steps.program.calls_sync = engine.context.reads, True
             watcher.end_step()
         if not engine.context.state[Pending].facts:
             engine.renew_scope()
+    engine.steps.after_sync()
     return None
 
 

@@ -13,7 +13,9 @@ PROCESSES = {
     "XLA_DOWNCAST_BF16=1": "exact_indices exact_sizes_from_floats",
     "XLA_USE_32BIT_LONG=1": "selection_with_32_bit_longs exact_indices mean_and_gradient",
     "XLA_ALWAYS_ALLREDUCE=1": "training_under_launch all_reduce_after_a_read collectives_on_views "
-    "replayed_all_reduce replayed_syncfree_optimizer replay_in_eager_mode",
+    "replayed_all_reduce replayed_syncfree_optimizer replay_in_eager_mode "
+    "recurrent_layer_in_eager_mode check_inside_a_full_graph",
+    "CPU_NUM_DEVICES=4": "sharded_loops",
     "CPU_NUM_DEVICES=2": "sharding",
 }
 LONG = {"XLA_DOWNCAST_BF16=1", "CPU_NUM_DEVICES=2"}

@@ -118,12 +118,60 @@ def sharding():
             assert (sharded + 1).global_tensor.tolist() == (expected + 1).tolist()
             assert sharded[sharded > 0].sum().item() == expected[expected > 0].sum()
         assert "devices=[2,1]" in torch_xla._XLAC._get_xla_sharding_spec(x)
-        try:
-            xs.mark_sharding(x[x[:, 0] > 0], mesh, ("batch", None))
-        except symshape.SymShapeError as error:
-            assert "before selecting" in str(error)
-        else:
-            raise AssertionError("a dynamic size was sharded")
+        xs.mark_sharding(rows := x[x[:, 0] > 0], mesh, ("batch", None))
+        assert "devices=[2,1]" in torch_xla._XLAC._get_xla_sharding_spec(rows)
+        assert rows.sum().item() == DATA[DATA[:, 0] > 0].sum()
+
+
+def sharded_loops():
+    import torch_xla
+    from torch.utils._pytree import tree_map
+    from torch_xla.debug import metrics
+
+    from tests.cases.sharded import CASES
+
+    torch_xla.runtime.use_spmd()
+    torch_xla.device()
+    for name, loop in CASES.items():
+        wanted, found, compiles = [], [], []
+
+        def report(results, found=found, compiles=compiles):
+            torch_xla.sync()
+            compiles.append(metrics.counter_value("UncachedCompile"))
+            metrics.clear_all()
+            found.append(results)
+
+        loop("cpu", wanted.append)
+        with symshape.track(auto=True) as trace:
+            loop("xla", report)
+        print(name, compiles, *symshape.explain(trace).departures, *trace.syncs, sep="\n  ")
+        torch.testing.assert_close(tree_map(torch.Tensor.cpu, found), wanted, rtol=1e-3, atol=1e-4)
+        assert sum(map(bool, compiles[-6:])) <= 1, (name, compiles)
+
+
+def recurrent_layer_in_eager_mode():
+    import torch_xla
+
+    torch_xla.experimental.eager_mode(True)
+    layer = torch.nn.LSTM(4, 3)
+    wanted = layer(DATA[DATA[:, 0] > 0])[0]
+    with symshape.track():
+        x = DATA.to("xla")
+        torch.testing.assert_close(layer.to("xla")(x[x[:, 0] > 0])[0].cpu(), wanted)
+    torch_xla.experimental.eager_mode(False)
+
+
+def check_inside_a_full_graph():
+    import pytest
+    import torch_xla
+
+    @torch_xla.compile(full_graph=True)
+    def step(x):
+        with symshape.track():
+            return x[x > 0].max()
+
+    with pytest.raises(symshape.SyncError, match="full_graph"):
+        step(DATA.to("xla"))
 
 
 def _case(name):

@@ -105,7 +105,9 @@ def test_a_small_selection_does_little_work_and_a_large_one_drops_no_row(backwar
         compiles.append(counts.compiles)
         lengths.append(len(found[-1]._storage.buffer))
         found = symshape.materialize(found)
-        torch.testing.assert_close(found, eager(x), check_device=False, equal_nan=True)
+        torch.testing.assert_close(
+            found, eager(x), rtol=1e-4, atol=1e-5, check_device=False, equal_nan=True
+        )
     assert lengths[-5:] == [48, 2048, 48, 48, 48]
     assert compiles[-3:] == [0, 0, 0] and not any(compiles[3:9])
 

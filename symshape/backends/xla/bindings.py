@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import importlib
 import inspect
 import os
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeAlias
 
 import torch
@@ -83,9 +84,43 @@ def takes_tensors(binding: object) -> bool:
 
 def takes_computations() -> bool:
     """Whether ready-made computations give what their ops would, under torch_xla's settings."""
-    if NARROWS_FLOATS or HAS_32_BIT_LONGS or _binding("_get_use_eager_mode")():
-        return False
-    return not _is_set("XLA_USE_SPMD")
+    return not (NARROWS_FLOATS or HAS_32_BIT_LONGS or _binding("_get_use_eager_mode")())
+
+
+def may_execute() -> bool:
+    return _binding("_get_allow_execution")()
+
+
+def is_spmd() -> bool:
+    return _is_set("XLA_USE_SPMD")
+
+
+def spans_hosts() -> bool:
+    """Whether this process holds only a part of each tensor that is split."""
+    return is_spmd() and _binding("_xla_get_num_processes")() > 1
+
+
+def shard_like(data: torch.Tensor, other: torch.Tensor) -> None:
+    """Split ``data`` over the devices as ``other`` is."""
+    if is_spmd() and "devices=" in _binding("_get_xla_sharding_spec")(other):
+        _binding("_xla_mark_sharding")(data, _binding("_get_xla_op_sharding")(other))
+
+
+@contextlib.contextmanager
+def _lazily() -> Iterator[None]:
+    """In torch_xla's eager mode, an op on a blank would run at once and kill the process."""
+    was_eager = _binding("_get_use_eager_mode")()
+    _binding("_set_use_eager_mode")(False)
+    try:
+        yield
+    finally:
+        _binding("_set_use_eager_mode")(was_eager)
+
+
+def seconds_of_compiles(count: int) -> float:
+    """That the latest so many took."""
+    found = _binding("_xla_metric_data")("CompileTime") if count else None
+    return sum(nanoseconds for _, nanoseconds in found[2][-count:]) / 1e9 if found else 0.0
 
 
 def replica_count() -> int:
@@ -127,6 +162,7 @@ def lower(results: list[torch.Tensor], given: Sequence[torch.Tensor]) -> tuple[O
     return computation, [values[at] for at in range(len(values))], places
 
 
+@_lazily()
 def lowered(function: Func, shapes: Sequence[Argument]) -> tuple[Func, list[Argument]]:
     """Torch code from tensors to several, as a function of the builder's ops, and their shapes."""
     blanks = [_binding("_xla_create_placeholder_tensor")(shape.shape) for shape in shapes]

@@ -27,7 +27,7 @@ from symshape.runtime.syncs import sync
 from symshape.symbolic import terms
 from symshape.tensors import known
 from symshape.tensors.padded.value import Padded, fit
-from symshape.tensors.tensor import is_dynamic, layout_of, unwrap, wrap_buffer
+from symshape.tensors.tensor import is_dynamic, layout_of, storage_of, unwrap, wrap_buffer
 
 _HOST_COPY = "padded on the host"
 
@@ -57,7 +57,10 @@ def _padded(tensor: Tensor, sizes: Sizes, where: torch.device) -> Tensor:
         source = _source(tensor)
         data = Padded(source).resized(sizes).data.clone(memory_format=torch.contiguous_format)
         order = general_order(layout_of(tensor)) if dense_order(layout_of(tensor)) else None
-        result = wrap_buffer(data.to(where), dense(sizes, order))
+        result = wrap_buffer(moved := data.to(where), dense(sizes, order))
+        if backend_of(tensor.device).compiles_per_shape and data.is_cpu and not moved.is_cpu:
+            with unobserved():
+                xla.shard_like(moved, storage_of(tensor).buffer if is_dynamic(tensor) else tensor)
         if data.is_cpu:
             known.remember(result, _HOST_COPY, data)
         if data.is_cpu and all(variable.from_host for variable in _variables(sizes)):
@@ -81,6 +84,8 @@ def _variables(sizes: Sizes) -> list[Variable]:
 
 
 def note_loaded(tensor: Tensor, source: Tensor) -> None:
+    if tensor.shape != source.shape:  # which is only this host's part of it
+        return
     _loaded[tensor] = source.detach().clone(), core.version(tensor)  # its buffer may be refilled
     _latest.append(weakref.ref(tensor))
     if len(_latest) > _MOST_LOADED and (oldest := _latest.popleft()()) is not None:
@@ -94,6 +99,8 @@ def uploaded_from(tensor: Tensor) -> Tensor | None:
 
 def _source(tensor: Tensor) -> Tensor:
     """Its data: on the host if that is there already, or if a copy of it can be had."""
+    if not tensor.is_cpu and backend_of(tensor.device).compiles_per_shape and xla.spans_hosts():
+        return unwrap(tensor).data  # a host's copy would lack the other hosts' rows
     for find in (uploaded_from, lambda x: known.recall(x, _HOST_COPY), mirrors.on_host):
         if (found := find(tensor)) is not None:
             return found

@@ -110,7 +110,6 @@ def describing(func: Func, *args: Argument) -> Result:
 @unseen(xla.BINDINGS, "_xla_mark_sharding", "_xla_annotate_custom_sharding", "_xla_clear_sharding")
 def shard(func: Func, x: Tensor, *sharding: Argument) -> None:
     """A view is read afresh by each op, so its annotation has to go into what it is read from."""
-    require_static([x], _spelt(func))
     if type(x) is not Tracked:
         with unobserved():
             return func(x, *sharding)

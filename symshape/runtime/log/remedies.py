@@ -43,6 +43,8 @@ _REMEDIES = {
     "expand": "Its gradient depends on whether a size is 1. Let the next op broadcast instead.",
     "a list of tensors": "Write torch.stack, which keeps them on the device.",
     "padding a tensor that is on the device": "Move it inside the block, where it is padded first.",
+    "a call that takes plain sizes": "It ran on the host. Give it inputs of one size.",
+    "hash()": "A key has to be a Python int. Keep the size out of sets, dicts and caches.",
     CAUGHT: "Select with torch.where, or let the error leave the block.",
     "out=": "Leave out= out, and use the op's result.",
 }
@@ -99,6 +101,9 @@ LEFT_ALONE = (
     'Use auto=True and move the inputs to the device in the block, or give padding="bucket".'
 )
 STAYS = "No symbol can stand for it. Keep it the same from step to step."
+UNSEEN = (
+    "XLA's graph also depends on which tensors are still alive, and on which numbers are equal."
+)
 OTHER_PATH = "Each path through the code compiles once. Loop over a tensor's length with ops."
 
 _AUTO = "With auto=True, or --auto, it becomes a symbol again where it is used."
@@ -132,6 +137,11 @@ def against_constant(cause: str, auto: bool) -> str | None:
 def against_recompile(remedy: str, site: Site) -> str:
     """``remedy``, or for a library's line, one that takes no edit of it."""
     return _RECOMPILES_FROM_OUTSIDE.get(remedy, remedy) if site.caller else remedy
+
+
+def is_remedy(remedy: str) -> bool:
+    """As opposed to an account of why nothing is to be done."""
+    return remedy not in (SETTLES, UNSEEN)
 
 
 def is_auto(remedy: str) -> bool:

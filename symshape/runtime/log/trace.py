@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import collections
 import dataclasses
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
@@ -11,7 +10,6 @@ from symshape.runtime.log import remedies
 from symshape.runtime.log.records import (
     CapacityRecord,
     CheckRecord,
-    DepartureRecord,
     RecompileRecord,
     Step,
     SymbolRecord,
@@ -19,13 +17,10 @@ from symshape.runtime.log.records import (
     Variable,
 )
 from symshape.runtime.log.source import Site
+from symshape.runtime.log.steps import Steps
 
 if TYPE_CHECKING:
     import networkx as nx
-
-
-_MOST_STEPS = 1000
-_MOST_STEPS_OF_A_RECORD = 4
 
 
 @dataclasses.dataclass(frozen=True)
@@ -37,20 +32,6 @@ class Totals:
     is_predicted: bool
 
 
-@dataclasses.dataclass
-class Following:
-    """How many steps ran on a device that is followed, and how those fared."""
-
-    steps: int = 0
-    followed: int = 0
-    departures: collections.Counter[tuple[Site, str]] = dataclasses.field(
-        default_factory=collections.Counter
-    )
-
-    def records(self) -> list[DepartureRecord]:
-        return [DepartureRecord(*key, count) for key, count in self.departures.most_common()]
-
-
 class Trace:
     """The symbols, syncs, recompiles and checks of a ``track`` block, grouped by source line."""
 
@@ -60,13 +41,9 @@ class Trace:
         self._symbols: dict[tuple[Site, str], tuple[str, Variable, int]] = {}
         self._syncs: dict[tuple[Site, str], SyncRecord] = {}
         self._recompiles: dict[tuple[Site, str], RecompileRecord] = {}
-        self._compiles: collections.deque[int] = collections.deque(maxlen=_MOST_STEPS)
-        self._steps = self._all_compiles = 0  # those that the deque has let go of too
-        self._is_predicted = True
-        self._in_this_step: set[tuple[Site, str]] = set()  # keys of recompiles
         self._on_host: set[tuple[Site, str]] = set()  # syncs that read only the host's tensors
         self._checks: dict[Site, CheckRecord] = {}
-        self._following = Following()
+        self._steps = Steps()
         self._capacities: dict[tuple[Site, str, int], tuple[int, int, float]] = {}
 
     @property
@@ -82,7 +59,11 @@ class Trace:
 
     @property
     def recompiles(self) -> Sequence[RecompileRecord]:
-        return list(self._recompiles.values())
+        """In the order in which the latest step to compile met them."""
+        steps = self._steps.compiled_at
+        keys = [*(key for key in self._recompiles if key not in steps), *steps]
+        found = ((self._recompiles.get(key), steps.get(key, ())) for key in keys)
+        return [dataclasses.replace(record, steps=at) for record, at in found if record]
 
     @property
     def checks(self) -> Sequence[CheckRecord]:
@@ -108,7 +89,9 @@ class Recorder:
 
     def close(self) -> None:
         """Stop writing to the innermost block's trace."""
-        self.traces.pop()._ended = True
+        trace = self.traces.pop()
+        trace._ended = True
+        trace._steps.at_close()
 
     def step(self, step: Step) -> None:
         for trace in self.traces:
@@ -139,28 +122,12 @@ class Recorder:
         """One record for each line and remedy, with the latest cause."""
         site, remedy = key = record.site, remedies.against_recompile(record.remedy, record.site)
         for trace in self.traces:
-            old = trace._recompiles.get(key)
-            count, steps = (old.count, old.steps) if old else (0, ())
-            trace._recompiles[key] = RecompileRecord(site, record.cause, remedy, count + 1, steps)
-            trace._in_this_step.add(key)
+            count = trace._recompiles[key].count if key in trace._recompiles else 0
+            trace._recompiles[key] = RecompileRecord(site, record.cause, remedy, count + 1)
+            trace._steps.open.causes[key] = None
 
-    def step_compiled(self, graphs: int, is_predicted: bool) -> None:
-        for trace in self.traces:
-            trace._compiles.append(graphs)
-            trace._steps += 1
-            trace._all_compiles += graphs
-            trace._is_predicted &= is_predicted
-            for key in trace._in_this_step if graphs else ():
-                record = trace._recompiles[key]
-                steps = (*record.steps, trace._steps)[-_MOST_STEPS_OF_A_RECORD:]
-                trace._recompiles[key] = dataclasses.replace(record, steps=steps)
-            trace._in_this_step.clear()
-
-    def step_ended(self, departure: tuple[Site, str] | None) -> None:
-        for trace in self.traces:
-            trace._following.steps += 1
-            trace._following.followed += departure is None
-            trace._following.departures.update([departure] if departure else [])
+    def steps(self) -> list[Steps]:
+        return [trace._steps for trace in self.traces]
 
     def capacity(self, variable: Variable, capacity: int, value: int, elements: float) -> None:
         """A step's buffers had so many ``elements`` that turned on the variable's size."""
@@ -168,6 +135,7 @@ class Recorder:
         for trace in self.traces:
             steps, used, weight = trace._capacities.get(key, (0, 0, 0.0))
             trace._capacities[key] = steps + 1, used + min(value, capacity), weight + elements
+            trace._steps.open.size = max(trace._steps.open.size, (elements, value, capacity))
 
     def check(self, site: Site, message: str) -> None:
         for trace in self.traces:
@@ -189,13 +157,8 @@ def latest_variables(trace: Trace) -> list[tuple[str, Variable, int]]:
     return list(trace._symbols.values())
 
 
-def compiles_by_step(trace: Trace) -> list[int]:
-    """How many graphs each of the latest steps compiled, if its steps were watched."""
-    return list(trace._compiles)
-
-
-def totals(trace: Trace) -> Totals:
-    return Totals(trace._steps, trace._all_compiles, trace._is_predicted)
+def steps_of(trace: Trace) -> Steps:
+    return trace._steps
 
 
 def capacities(trace: Trace) -> list[CapacityRecord]:
@@ -210,10 +173,6 @@ def share_of_padding(trace: Trace) -> float | None:
     weights = [weight for _, (_, _, weight) in sorted(trace._capacities.items())]
     wasted = sum(record.padding * weight for record, weight in zip(capacities(trace), weights))
     return wasted / sum(weights) if weights else None
-
-
-def following(trace: Trace) -> Following:
-    return trace._following
 
 
 def has_ended(trace: Trace) -> bool:

@@ -22,10 +22,11 @@ from torch.utils.weak import WeakIdKeyDictionary
 from symshape._compat import core
 from symshape._compat.core import Args, Argument, Result
 from symshape._compat.trees import leaves, tensors_in
+from symshape.backends import primitives
 from symshape.backends.xla import bindings as xla
 from symshape.runtime.context import current_site, here
 from symshape.runtime.log.records import RecompileRecord
-from symshape.runtime.log.remedies import LEFT_ALONE, OTHER_PATH, SETTLES, STAYS, USE_AUTO
+from symshape.runtime.log.remedies import LEFT_ALONE, OTHER_PATH, SETTLES, STAYS, UNSEEN, USE_AUTO
 from symshape.runtime.log.source import NOWHERE, Site
 from symshape.runtime.numbers.wrappers import SYMBOLIC
 from symshape.steps.auto.call_sites import Visit
@@ -45,11 +46,7 @@ _ARITHMETIC = re.compile(
     r"|clamp.*|(masked_)?fill|where)_*"
 )
 
-_UNSEEN = RecompileRecord(
-    NOWHERE,
-    "the graph is new, though no op is",
-    "XLA's graph also depends on which tensors are still alive, and on which numbers are equal.",
-)
+_UNSEEN = RecompileRecord(NOWHERE, "the graph is new, though no op is", UNSEEN)
 
 
 @dataclass
@@ -77,7 +74,7 @@ class _Shape(NamedTuple):
     is_dynamic: bool
 
     def __str__(self) -> str:
-        return f"{str(self.dtype).removeprefix('torch.')}{list(self.capacities)}"
+        return str(self.capacities)
 
 
 def _seen(value: Argument, is_arithmetic: bool) -> Hashable:
@@ -107,6 +104,18 @@ def _shape(x: Tensor) -> _Shape:
     return _Shape(x.dtype, tuple(sizes), x._layout.is_dynamic)
 
 
+def _sentence(name: str, old: Argument, new: Argument) -> str:
+    if not (isinstance(old, _Shape) and isinstance(new, _Shape)):
+        change = "became a symbol" if new == "a symbol" else f"changed from {old} to {new}"
+        return f"an argument of {name} {change}"
+    whose = "the batch's" if name in ("to", "tensor", "as_tensor") else f"in {name}, a tensor's"
+    if old.dtype != new.dtype:
+        return f"{whose} dtype changed from {old.dtype} to {new.dtype}"
+    if new.is_dynamic and not old.is_dynamic:
+        return f"{whose} shape began to vary, and is padded to {new}"
+    return f"{whose} {'padded ' * old.is_dynamic}shape changed from {old} to {new}"
+
+
 class StepComparer:
     def __init__(self, program: Program) -> None:
         self.program = program
@@ -116,6 +125,7 @@ class StepComparer:
         self._is_warm = self._strayed = False  # some site was seen before; the latest one was not
         self._compiles = self._graphs = 0  # of this step
         self._is_predicted = False
+        self._seconds, self._waited = 0.0, primitives.waited.seconds  # compiling, and reading
         self._counts, self._launched = self._counted(), (0, 0)  # XLA's, and those of this graph
 
     @staticmethod
@@ -127,6 +137,7 @@ class StepComparer:
         if (counts := self._counted()) != self._counts:
             news = (now - old if now >= old else now for now, old in zip(counts, self._counts))
             compiled, cached = map(operator.add, self._launched, news)
+            self._seconds += xla.seconds_of_compiles(compiled - self._launched[0])
             self._counts, self._launched = counts, (compiled, cached)
 
     def note(
@@ -163,9 +174,7 @@ class StepComparer:
     def _blame(self, name: str, before: Args, now: Args, changes: int, is_hosts: bool) -> None:
         pairs = itertools.zip_longest(before, now, fillvalue="nothing")
         old, new = next((old, new) for old, new in pairs if old != new)
-        cause = f"{name.strip('_')} has {new}, where the step before had {old}"
-        if isinstance(new, _Shape) and str(new) == str(old):
-            cause += " with no padding" if new.is_dynamic else " with padding"
+        cause = _sentence(name.strip("_"), old, new)
         varies = type(old) is type(new) and isinstance(new, _Shape | int | tuple)
         is_symbolic = "a symbol" in leaves([new]) or (isinstance(new, _Shape) and new.is_dynamic)
         if is_hosts and not (is_symbolic or self.program.had_accelerator):
@@ -203,8 +212,14 @@ class StepComparer:
         self._graph, self._last, self._compiles = 0, 0, self._compiles + compiled
 
     def end_step(self) -> None:
-        if self._graphs or self._compiles:
-            here().recorder.step_compiled(self._compiles, not here().has_accelerator)
+        waited, self._waited = primitives.waited.seconds - self._waited, primitives.waited.seconds
+        for steps in here().recorder.steps():
+            steps.compile_seconds += self._seconds
+            steps.read_seconds += waited
+            if self._graphs or self._compiles:
+                steps.open.compiles = self._compiles + (steps.open.compiles or 0)
+                steps.is_predicted &= not here().has_accelerator
+        self._seconds = 0.0
         self._compiles = self._graphs = self._last = 0
         self._changed.clear()
 
