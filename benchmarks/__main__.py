@@ -2,8 +2,6 @@
 
 import sys
 
-import torch_xla
-
 from benchmarks import (
     detection,
     generation,
@@ -11,14 +9,17 @@ from benchmarks import (
     long_runs,
     overhead,
     recording,
+    sharded,
     tails,
     workloads,
 )
-from benchmarks.measuring import print_table
+from benchmarks.measuring import apart, print_table
 
 PARTS = {
     "llama": llama.run,
     "tails": tails.run,
+    "padding": tails.padding,
+    "sharded": sharded.run,
     "generation": generation.run,
     "workloads": workloads.run,
     "per_op": overhead.per_op,
@@ -37,6 +38,7 @@ TARGETS = {  # by how the figure's name starts
     "long tail, width 256: steps 30": "at most 1.1",
     "long tail, width 256: steps 500": "at most 0.9",
     "long tail, width 256: compiles": "at most 16",
+    "sharded Llama": "at most 0.6",
     "after an outlier": "at most 1.2",
     "large ": "at most 1.2",
     "Llama: nodes": "at most 2",
@@ -55,10 +57,9 @@ TARGETS = {  # by how the figure's name starts
     "MB gained": "at most 10",
 }
 
-torch_xla.device()
 figures = {}
 for part in sys.argv[1:] or PARTS:
-    figures |= PARTS[part]()
+    figures |= apart(PARTS[part])
 rows = [
     (name, value, next((t for start, t in TARGETS.items() if name.startswith(start)), ""))
     for name, value in figures.items()

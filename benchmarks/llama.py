@@ -58,8 +58,8 @@ def declared(batch: Batch) -> Batch:
     return symshape.dynamic(batch, dim=1, min=2, max=LONGEST, device="xla")
 
 
-def trainer(model: nn.Module, device: str = "xla") -> Step:
-    model = copy.deepcopy(model).to(device)
+def trainer(model: nn.Module, device: str = "xla", wrap: Callable = lambda model: model) -> Step:
+    model = wrap(copy.deepcopy(model).to(device))
     optimizer = torch.optim.AdamW(model.parameters(), 1e-3, eps=1e-4)
     schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, 100)
 

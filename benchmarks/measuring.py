@@ -2,23 +2,44 @@
 
 import contextlib
 import ctypes
+import multiprocessing
 import operator
+import os
 import re
 import statistics
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
+from unittest import mock
 
 import torch_xla
 from torch_xla.core.xla_model import wait_device_ops
 from torch_xla.debug import metrics
+
+T = TypeVar("T")
 
 
 def finish() -> None:
     """End a step on XLA, and wait until it has run."""
     torch_xla.sync()
     wait_device_ops()
+
+
+def apart(work: Callable[..., T], *args: object, **settings: str) -> T:
+    """In a new process, with these variables set.
+
+    XLA's CPU client runs out of memory mappings after some forty graphs of a Llama's size.
+    """
+    context = multiprocessing.get_context("spawn")
+    with mock.patch.dict(os.environ, settings), ProcessPoolExecutor(1, context) as pool:
+        return pool.submit(_started, work, *args).result()
+
+
+def _started(work: Callable[..., T], *args: object) -> T:
+    torch_xla.device()
+    return work(*args)
 
 
 def compiles() -> int:

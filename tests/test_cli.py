@@ -179,7 +179,8 @@ def test_report_says_when_auto_would_help_and_it_does(run):
     source = TRAINS.format(sizes=range(17, 25))
     _, plain, told = run(source, name="plain.py")
     assert told.startswith("symshape: 8 compiles in 8 steps")
-    assert "--auto would help" in told and "plain.py:5  arange has 24" in told
+    assert "Next: at plain.py:5: Run with auto=True, or --auto" in told
+    assert "plain.py:5  an argument of arange changed from 23 to 24" in told
     _, out, told = run(source, "--auto", "--json", "r.json", name="auto.py")
     assert json.loads(out) == pytest.approx(json.loads(plain))
     assert "Settled" in told and "--auto" not in told

@@ -76,3 +76,12 @@ def queueing_to(queue: Callable[[Func], None]) -> Iterator[None]:
         yield
     finally:
         owner._execution_engine = engine
+
+
+def is_in_backward() -> bool:
+    """Its final callbacks included."""
+    return private("torch._C", "_current_graph_task_id")() != -1
+
+
+def after_backward(callback: Func) -> None:
+    private("torch.autograd", "Variable._execution_engine.queue_callback")(callback)

@@ -11,7 +11,7 @@ from torch.overrides import TorchFunctionMode
 
 from symshape._compat import core, fx
 from symshape._compat.core import Args, Argument, Func, Kwargs, OpOverload, Result, Types
-from symshape._compat.names import Unavailable, aten
+from symshape._compat.names import Unavailable, aten, private
 from symshape._compat.transforms import is_transformed, is_wrapper, never_compiled
 from symshape._compat.trees import tensors_in
 from symshape.backends.xla import bindings as xla
@@ -30,6 +30,7 @@ from symshape.tensors.pairs import pending, settle
 from symshape.tensors.placeholder import Placeholder, realize, realize_beneath_autograd
 from symshape.tensors.tensor import GradTracked, Reentrant, Tracked, become, tracked
 
+_FAKE = private("torch._subclasses.fake_tensor", "FakeTensor")
 _QUERIES = {id(op): query for op, query in QUERIES.items()}  # an op's own hash runs in Python
 
 
@@ -61,6 +62,8 @@ class DispatchMode(core.TorchDispatchMode):
                 return query(*args)
             if op is aten.size.default and is_wrapper(args[0]):
                 return plain_sizes(args[0])
+        if types == (_FAKE,):  # as DTensor makes them, to find a result's sizes
+            return op(*args, **(kwargs or {}))
         if types and _any_foreign(types, "__torch_dispatch__"):
             return NotImplemented  # another subclass goes first, and its inner ops come back here
         context, outer = self.context, local.context

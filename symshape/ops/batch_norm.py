@@ -19,7 +19,7 @@ from symshape.dispatch.meta.results import finish
 from symshape.dispatch.overloads import info_of, named_arguments, overloads
 from symshape.dispatch.registry import decompose_as_torch_does, decomposition, intercept
 from symshape.ops._kit.buffers import zero_padded
-from symshape.ops._kit.composite import composite, composite_with_func
+from symshape.ops._kit.composite import composite, composite_with_func, needs_gradient
 from symshape.ops._kit.dtypes import for_summing, widened
 from symshape.ops._kit.images import formatted_like
 from symshape.runtime.checks import require
@@ -176,6 +176,8 @@ def group_norm(
     eps: float = 1e-5,
     cudnn_enabled: bool = True,
 ) -> Tensor:
+    if weight is not None and needs_gradient(weight):  # which eager gives NaN
+        require(product(layout_of(input).sizes[2:]) > 0, "group_norm needs entries to normalize")
     groups = input.unflatten(1, (num_groups, -1))
     x = _standardized(groups, list(range(2, groups.dim())), (None, None), 0, eps)
     return _affine(x.flatten(1, 2), weight, bias, input)

@@ -22,7 +22,7 @@ from symshape.layouts.layout import Layout, Order, by_cases, dense
 from symshape.layouts.views import wrap_dim
 from symshape.ops._kit.buffers import at_capacity, cut_to
 from symshape.ops._kit.composite import composite_with_func
-from symshape.ops._kit.spectra import TRANSFORMS, dims_and_lengths, named
+from symshape.ops._kit.spectra import TRANSFORMS, dims_and_lengths, named, require_signals
 from symshape.runtime.checks import require
 from symshape.runtime.context import here
 from symshape.runtime.numbers.symint import to_symints
@@ -120,6 +120,7 @@ def transform(func: Func, input: Tensor, *args: Argument, **options: Argument) -
     order = _eagers_order(func, input, given)
     if kind in _TO_REAL and asked[-1] is None:
         lengths[-1] = 2 * (lengths[-1] - 1)
+    require_signals(input, dims)
     for length in lengths:
         require(length > 0, "Invalid number of data points specified")
 

@@ -25,7 +25,7 @@ from symshape.dispatch.registry import function, rule
 from symshape.layouts.views import wrap_dim
 from symshape.ops._kit.buffers import at_capacity, cut_to
 from symshape.ops._kit.composite import composite, composite_with_func, dynamic_or_lacking
-from symshape.ops._kit.spectra import TRANSFORMS, dims_and_lengths, named
+from symshape.ops._kit.spectra import TRANSFORMS, dims_and_lengths, named, require_signals
 from symshape.runtime.checks import require
 from symshape.tensors.padded.value import Padded
 
@@ -43,6 +43,7 @@ def transform(func: Func, input: Tensor, *args: Argument, **options: Argument) -
         return NotImplemented
     if any(type(sizes[dim]) is not int for dim in transformed) and not input.is_contiguous():
         return NotImplemented  # the result's strides turn on whether eager pads or cuts
+    require_signals(input, transformed)
     result = func(at_capacity(input), **given)
     return cut_to(result, [result.shape[d] if d in transformed else n for d, n in enumerate(sizes)])
 
@@ -79,6 +80,7 @@ def _short_time(
         window = input.new_ones(width)
     if (window.shape, window.dtype, window.device) != ((width,), input.dtype, input.device):
         return NotImplemented
+    require_signals(input, [input.dim() - 1])
     if center:
         input = F.pad(input.unsqueeze(-2), [n_fft // 2] * 2, pad_mode).squeeze(-2)
     require(input.shape[-1] >= n_fft, f"stft: expected a signal of at least n_fft={n_fft} samples")

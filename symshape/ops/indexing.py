@@ -15,6 +15,7 @@ from symshape.backends import primitives
 from symshape.dispatch.call import Call
 from symshape.dispatch.registry import rule
 from symshape.layouts.layout import Sizes
+from symshape.ops._kit.hints import split_like
 from symshape.ops._kit.ranges import keeps_range
 from symshape.runtime.capacity import reserve
 from symshape.runtime.checks import require
@@ -102,7 +103,7 @@ def index(op: OpOverload, x: Padded, indices: Indices) -> Padded:
         sizes = (*x.sizes[:dim], *places.sizes, *x.sizes[dim + mask.ndim :])
         reserve(sizes, x.dtype)
         rows = x.data if mask.ndim == 1 else x.data.reshape(_merged(x.data.shape, dim, mask.ndim))
-        return Padded(take_rows(rows, dim, places.data), sizes)
+        return Padded(split_like(take_rows(rows, dim, places.data), x.data), sizes)
     found = _advanced(x, placed)
     reserve(found.sizes, x.dtype)
     data = {dim: safe.for_reading(i, x, dim, wraps=True) for dim, i in found.indices.items()}

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import torch
 from torch import Tensor
@@ -12,6 +12,7 @@ from symshape._compat.core import Argument, Func, OpOverload
 from symshape._compat.names import aten
 from symshape.dispatch.registry import decompose_as_torch_does, function, rule, where_empty
 from symshape.layouts.views import wrap_dim
+from symshape.ops._kit.composite import precondition
 from symshape.ops._kit.moving import moved, places_of
 from symshape.ops._kit.ranges import keeps_range
 from symshape.runtime.checks import require
@@ -21,6 +22,12 @@ from symshape.tensors.padded import strided
 from symshape.tensors.padded.value import Padded
 
 decompose_as_torch_does(aten.rot90, aten.diag_embed, aten.pixel_shuffle, aten.pixel_unshuffle)
+
+
+@precondition("pixel_unshuffle")
+def has_pixels(input: Tensor, downscale_factor: int) -> Iterator[bool]:
+    """Eager gives an empty tensor back in its old shape."""
+    yield input.numel() > 0
 
 
 @rule(aten.flip.default)

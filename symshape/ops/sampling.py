@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from symshape._compat.core import Argument, OpOverload
+from symshape._compat.core import Argument, Kwargs, OpOverload
 from symshape._compat.names import aten
 from symshape.dispatch.registry import annotation, decomposition, rule
 from symshape.ops._kit.ranges import index_into
@@ -40,8 +40,10 @@ def randperm(
     dtype: torch.dtype | None = torch.int64,
     **options: Argument,
 ) -> Tensor:
-    keys = torch.rand(n, generator=generator, dtype=torch.float64, device=options.get("device"))
-    return keys.argsort().to(dtype or torch.int64)
+    """Two sorts by 32-bit keys, so that ties hardly matter and a TPU needs no float64."""
+    given: Kwargs = {"generator": generator, "dtype": torch.int32, "device": options.get("device")}
+    first, second = (torch.randint(2**31 - 1, (n,), **given).argsort() for _ in range(2))
+    return first[second].to(dtype or torch.int64)
 
 
 @decomposition(aten.multinomial.default)

@@ -17,8 +17,11 @@ class Causes(NamedTuple):
     syncs: list[Item]
     routine: list[Item]  # reads that are seldom, or are one value in a step, as for a log
     warm_up: list[Item]
+    root: RecompileRecord | None
 
     def next_step(self, has_settled: bool) -> str:
+        if self.root and remedies.is_auto(self.root.remedy):  # though its line may sync as well
+            return f"Next: at {self.root.site}: {self.root.remedy}"
         for item in (*self.recompiles, *self.syncs):
             if remedies.is_remedy(remedy := item.note.partition("\n")[0]) and remedy != _AS_ABOVE:
                 return f"Next: at {item.site}: {remedy}"
@@ -42,10 +45,11 @@ def sort(
     leading = {
         record.site: None for record in lasting if counts.has_steps or record.site not in synced
     }
+    told = lasting if counts.has_steps else ranked  # beside a line's syncs
     first = [
         item
         for site in leading
-        for item in sync_items([sync for sync in syncs if sync.site == site], ranked)
+        for item in sync_items([sync for sync in syncs if sync.site == site], told)
         or [_recompile_item(record, False) for record in lasting if record.site == site]
     ]
     others = sorted((sync for sync in syncs if sync.site not in leading), key=lambda s: -s.count)
@@ -56,15 +60,16 @@ def sort(
     passing = sorted(filter(counts.is_warm_up, ranked), key=lambda r: bool(r.site.caller))
     return Causes(
         _without_repeats(first),
-        _without_repeats(sync_items([sync for sync in others if sync not in routine], ranked)),
-        sync_items(routine, ranked),
+        _without_repeats(sync_items([sync for sync in others if sync not in routine], told)),
+        sync_items(routine, told),
         [_recompile_item(record, True) for record in passing if record.site not in synced],
+        next(iter(lasting), None),
     )
 
 
 def _is_routine(sync: SyncRecord, steps: int) -> bool:
     is_a_value = sync.cause in (".item()", ".cpu()", ".tolist()", "float(tensor)", "printing")
-    return sync.count < steps / 2 or (is_a_value and sync.count <= steps + 1)
+    return sync.steps < steps / 2 or (is_a_value and sync.count <= sync.steps + 1)
 
 
 def _without_repeats(items: Sequence[Item]) -> list[Item]:

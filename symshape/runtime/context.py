@@ -70,6 +70,9 @@ class Recording(Protocol):
     def mirrored(self, op: OpOverload, args: Args, kwargs: Kwargs, results: Args) -> None:
         """``op`` has run on the host's copies too."""
 
+    def annotated(self, annotate: Func, tensors: Sequence[Tensor]) -> None:
+        """``annotate(tensors)`` has told the compiler something, and changed no value."""
+
     def link(self, *memories: Hashable) -> None:
         """A write to one of these is repeated on another, for as long as that one is alive."""
 

@@ -74,6 +74,14 @@ def undo_on_failure(undo: Callable[[], None]) -> None:
         read_checks()
 
 
+def has_failed() -> bool:
+    """Whether a deferred check has. They all stay pending."""
+    if here().state[Pending]:
+        before_read()
+    with untracked():
+        return any(int(primitives.download(f)) for f in here().state[Pending].flags.values())
+
+
 def read_checks() -> None:
     """Raise the first deferred check that failed."""
     context = here()

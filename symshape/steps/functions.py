@@ -16,7 +16,7 @@ from torch import Tensor
 from torch.autograd.function import FunctionCtx
 
 from symshape._compat import autograd, core
-from symshape._compat.core import Args, Argument, Ctx, Result
+from symshape._compat.core import Args, Argument, Ctx, Func, Result
 from symshape._compat.trees import tensors_in
 from symshape.steps import callbacks
 from symshape.steps.callbacks import Callback
@@ -108,6 +108,35 @@ def attach(
         if result.requires_grad:  # its forward may have had dynamic ops, with gradients off
             track_grad(result)
     return results
+
+
+class BackwardHookFunction(torch.autograd.Function):
+    """Passes tensors through, and calls a hook as autograd would after its backward."""
+
+    @staticmethod
+    def forward(ctx: Ctx, hooks: list[Func], *tensors: Tensor) -> Result:
+        ctx.hooks, ctx.likes = hooks, [(x.shape, x.dtype, x.device) for x in tensors]
+        ctx.mark_non_differentiable(*(x for x in tensors if not x.requires_grad))
+        ctx.set_materialize_grads(False)
+        return tensors
+
+    @staticmethod
+    def backward(ctx: Ctx, *grads: Tensor | None) -> Result:
+        passed = tuple(
+            torch.zeros(shape, dtype=dtype, device=where) if grad is None else grad
+            for grad, (shape, dtype, where) in zip(grads, ctx.likes)
+        )
+        return None, *(ctx.hooks[0](passed, grads) or passed)
+
+
+def with_node_hook(engine: Engine, register: Func, args: Args) -> tuple[Args, list[int]]:
+    """``args`` behind a node that is given to ``register``, and where the tensors are in them."""
+    hooks, places = list[Func](), [at for at, x in enumerate(args) if isinstance(x, Tensor)]
+    register(types.SimpleNamespace(register_hook=hooks.append))
+    passed = dict(
+        zip(places, apply(engine, BackwardHookFunction, (hooks, *(args[at] for at in places))))
+    )
+    return tuple(passed.get(at, value) for at, value in enumerate(args)), places
 
 
 class _Inputs(Opaque):

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, fx
 
 from symshape._compat.compiling import run_graph
-from symshape._compat.core import Argument, Func, Result
+from symshape._compat.core import Argument, Func, OpOverload, Result
 from symshape._compat.names import aten
 from symshape._compat.trees import leaves, map_values
 from symshape.backends.traits import CPU
@@ -74,6 +74,8 @@ class Graph:
         self.written = {root for op in proper for root in op.written} - defined
         self.outputs = sorted({*defined.intersection(wanted), *self.written, *passed_on}, key=abs)
         self.inputs = [ref for ref in used if ref not in defined and ref not in log.sources]
+        annotations = [op.args for op in proper if not isinstance(op.op, OpOverload)]
+        self._changed = self.written | (set(leaves(annotations, Ref)) - defined)
         self.seeds = [op.number for op in ops if type(op) is Seed]
         self._singles: dict[Ref, Source] = {}
         self._vectors: dict[torch.dtype, dict[Ref, Source]] = {}  # what the host has
@@ -109,7 +111,7 @@ class Graph:
             for sources, vector in zip(self._vectors.values(), supply):
                 for at, ref in enumerate(sources):
                     values[ref] = call(aten.select.int, (vector, 0, at), {})
-            for root in sorted(self.written):
+            for root in sorted(self._changed):
                 values[root] = call(cloned, (values[root],), {})
             for op in self.ops:
                 interpret(op, values, call, **options) if type(op) is Op else reseed()

@@ -50,7 +50,7 @@ def _named(names: str) -> list[Func]:
 
 
 class StepMode(Engine):
-    is_updating = False  # inside an optimizer's step
+    update: object = None  # the profiler's record of an optimizer's step that is under way
 
     @never_compiled
     def __torch_function__(
@@ -82,7 +82,7 @@ class StepMode(Engine):
 
     def before_update(self) -> None:
         """A lazy stretch goes on through the step, unless that needs a read or is its second."""
-        stretch, self.is_updating = self.stretch, True
+        stretch = self.stretch
         if stretch and stretch.is_lazy and not (stretch.has_update or self.context.state[Pending]):
             stretch.has_update = True
             self.show_watcher()
@@ -106,7 +106,7 @@ class StepMode(Engine):
         self.renew_scope()
 
     def after_update(self) -> None:
-        self.is_updating = False
+        self.update = None
         if self.stretch and self.stretch.is_lazy:
             self.stretch.has_update = True
         else:
@@ -214,7 +214,7 @@ def _grad_fn(mode: StepMode, func: Func, args: Args, kwargs: Kwargs, frame: Fram
         if args[0].is_leaf:
             return None
     if mode.is_deferring and mode.involves(args[0]) and torch.is_grad_enabled():
-        mode.make_real("it asks for a grad_fn, as a module's backward hook does")
+        mode.make_real("it asks for a grad_fn")
     return _needs_real(mode, func, args, kwargs, frame)
 
 
@@ -332,7 +332,7 @@ def _counting(mode: StepMode, func: Func, args: Args, kwargs: Kwargs, frame: Fra
     """An optimizer counts its steps in tensors on the host, which no one else has to hear of."""
     x, stretch = args[0], mode.stretch
     if (
-        mode.is_updating
+        mode.update is not None
         and type(x) is Tensor
         and not kwargs
         and not mode.context.state.get(Pending)
@@ -443,15 +443,17 @@ _PROFILER = Namespace("profiler")
 @_handles(_PROFILER._record_function_enter_new)
 def _enter(mode: StepMode, func: Func, args: Args, kwargs: Kwargs, frame: FrameType) -> Result:
     """Every optimizer announces its step to the profiler. No failed check may reach the step."""
-    if mode.context.in_block and args[0].startswith("Optimizer.step#"):
+    if is_update := mode.context.in_block and args[0].startswith("Optimizer.step#"):
         mode.before_update()
     with core.no_dispatch(), core.no_functions():
-        return func(*args, **kwargs)
+        record = func(*args, **kwargs)
+    mode.update = record if is_update else mode.update
+    return record
 
 
 @_handles(_PROFILER._record_function_exit, _PROFILER["_record_function_exit._RecordFunction"])
 def _exit(mode: StepMode, func: Func, args: Args, kwargs: Kwargs, frame: FrameType) -> Result:
     with core.no_dispatch(), core.no_functions():
         func(*args, **kwargs)
-    if mode.is_updating:
+    if args[0] is mode.update:  # and not a closure's zero_grad
         mode.after_update()

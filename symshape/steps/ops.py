@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
 from symshape._compat import core
-from symshape._compat.core import Args, Argument, Kwargs, OpOverload, Result, Types
+from symshape._compat.core import Args, Argument, Func, Kwargs, OpOverload, Result, Types
 from symshape._compat.names import aten
 from symshape._compat.transforms import unobserved
 from symshape._compat.trees import leaves, map_values, tensors_in
@@ -110,6 +110,10 @@ class OpLog(core.TorchDispatchMode):
 
     def give_up(self, cause: str) -> None:
         self.cause = self.cause or cause
+
+    def annotated(self, annotate: Func, tensors: Sequence[Tensor]) -> None:
+        refs = [ref for ref in map(self._given, tensors) if type(ref) is Ref]
+        self._add(Op(annotate, (refs,), {}, None), None)  # type: ignore[arg-type]
 
     def link(self, *memories: Hashable) -> None:
         self._linked.update(memories)

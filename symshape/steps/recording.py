@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import itertools
+import math
 import weakref
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
@@ -15,7 +16,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from symshape._compat import core
 from symshape._compat.core import Argument, Func, Result
-from symshape._compat.trees import map_values
+from symshape._compat.trees import leaves, map_values
 from symshape.backends.xla import bindings as xla
 from symshape.backends.xla import seeds
 from symshape.dispatch.mirrors import Mirror
@@ -74,6 +75,7 @@ class Recorder:
         self.has_backward = False  # which has added to gradients
         self._computed: dict[str, Any] = {}
         self._admitted = self._seeds = 0
+        self._results = math.inf  # of the latest call, after which come the tensors that it saved
 
     def admit(self, count: int) -> None:
         """Tell the log of the inputs among the first ``count`` slots."""
@@ -105,6 +107,7 @@ class Recorder:
         log, scope = self.log, self.stretch.scope
         log.digest, position = 0, len(scope.journal or ())
         result = perform(call, tensor, self._operand)
+        self._results = len(leaves(result[0])) if call.saved_to else math.inf
         declared = (c.name for c in (scope.journal or ())[position:] if type(c) is Declared)
         self.stretch.handles += scope.handles(declared)
         return result
@@ -126,7 +129,7 @@ class Recorder:
             return self.log.give_up("it gives a tensor that none of its ops made")
         self.holders[slot] = weakref.ref(tensor._storage) if is_tracked else ref  # type: ignore[attr-defined]
         others = [x for x in given if memory_key(x) is not memory_key(tensor)]
-        if not is_own(call.func) and len(others) < len(given):
+        if not is_own(call.func) and len(others) < len(given) and position < self._results:
             has_indices = not all(x.is_floating_point() for x in others)
             self.origins[slot] = Origin(call._replace(saved_to=None), position, has_indices)
         return None

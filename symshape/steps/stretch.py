@@ -54,6 +54,7 @@ class Stretch:
     ) -> None:
         self.owner, self.tape, self.patience, self.scope = owner, tape, patience, scope
         self.device, self.is_lazy = device, backend_of(device).compiles_per_shape
+        self.is_sharded = self.is_lazy and xla.is_spmd()
         self.recorder: Any = None
         self.root = self.node = tape.root
         self.path: list[Node] = []
@@ -279,6 +280,9 @@ class Stretch:
             memory = self.memories[id(key)] = Memory(len(self.memories), key, data)
         elif is_plain and not self._is_like(data, memory.plain):
             raise Unfollowable("it takes two tensors that share memory in a way that is not known")
+        if self.is_sharded and not data.is_cpu:
+            with pristine():
+                layout = layout, xla.split_of(data)  # type: ignore[assignment]
         if data is tensor and self.is_lazy:
             return memory, layout
         size = key.nbytes() if is_plain and not self.is_lazy else None  # type: ignore[attr-defined]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import torch
 from torch import Tensor
 
 from symshape._compat import autograd, core
@@ -14,7 +15,7 @@ from symshape.ops._kit.inputs import note_loaded
 from symshape.ops._kit.true_size import plain_copy
 from symshape.runtime.context import local
 from symshape.runtime.pending import Pending
-from symshape.steps import functions, mode
+from symshape.steps import functions, hints, mode
 from symshape.steps.auto import arrivals
 from symshape.steps.mode import StepMode
 from symshape.tensors.placeholder import realize
@@ -63,11 +64,38 @@ def _on_any_tensor(original: Func, *args: Argument, **kwargs: Argument) -> Resul
 
 
 @hook(xla.BINDINGS, "_get_xla_tensors_text", "_get_xla_tensors_hlo", "_get_xla_tensors_dot")
+@hook(xla.BINDINGS, "_get_xla_sharding_spec", "_get_xla_sharding_type", "_get_xla_op_sharding")
 def _showing_the_graph(original: Func, *args: Argument) -> Result:
     """It is to show the ops, and not one node for them all."""
-    if (engine := _engine()) and engine.stretch:
+    with core.no_functions():
+        is_due = (engine := _engine()) and any(map(engine.involves, tensors_in(args)))
+    if engine and is_due:
         engine.make_real("the program looks at the graph")
     return original(*args)
+
+
+@hook(xla.BINDINGS, "_xla_mark_sharding", "_xla_annotate_custom_sharding")
+def _sharding(original: Func, x: Tensor, sharding: Argument) -> None:
+    if not ((engine := _engine()) and hints.defers_sharding(engine, x, sharding)):
+        original(x, sharding)
+
+
+@hook(xla.BINDINGS, "_xla_optimization_barrier_")
+def _barrier(original: Func, tensors: list[Tensor]) -> None:
+    if not ((engine := _engine()) and hints.defers_barrier(engine, list(tensors))):
+        original(tensors)
+
+
+@hook("torch.utils.hooks", "BackwardHook._apply_on_tensors")
+def _module_hook(original: Func, owner: Argument, register: Func, args: Argument) -> Result:
+    """It would hang a module's backward hooks on a ``grad_fn``."""
+    tensors, engine = [x for x in args if isinstance(x, Tensor)], _engine()
+    if engine and type(args) is tuple and torch.is_grad_enabled():
+        with core.without_function_mode(engine):
+            is_deferred = any(x.requires_grad for x in tensors) and engine.defers(tensors)
+        if is_deferred:
+            return functions.with_node_hook(engine, register, args)
+    return original(owner, register, args)
 
 
 @hook("torch.jit", "trace", "trace_module")

@@ -27,14 +27,24 @@ def parts(value: Term) -> tuple[str, tuple[Any, ...]]:
     return name, tuple(map(term, expr.args))
 
 
-def interpret(value: Any, handlers: Handlers, lookup: Callable[[str], Any]) -> Any:
-    """Evaluate bottom up. Constants reach the handlers as Python numbers."""
+def interpret(
+    value: Any,
+    handlers: Handlers,
+    lookup: Callable[[str], Any],
+    shortcut: Callable[[Term], Any] | None = None,
+) -> Any:
+    """Evaluate bottom up, but for the parts to which ``shortcut`` gives a value.
+
+    Constants reach the handlers as Python numbers.
+    """
     if type(value) is not Term:
         return value
     name, operands = parts(value)
     if not operands:
         return lookup(name)
-    values = [interpret(operand, handlers, lookup) for operand in operands]
+    if shortcut and (found := shortcut(value)) is not None:
+        return found
+    values = [interpret(operand, handlers, lookup, shortcut) for operand in operands]
     return functools.reduce(handlers[name], values) if name in _CHAINED else handlers[name](*values)
 
 

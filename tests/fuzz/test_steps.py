@@ -10,6 +10,7 @@ import itertools
 import operator
 import os
 import random
+import re
 import textwrap
 
 import pytest
@@ -100,11 +101,23 @@ def _tensor_lines(rng, resizes):
     return lines[: others[-1][0]], [first, *(inputs for _, inputs in others)]
 
 
-def program(rng, resizes, draws):
+def _with_shardings(rng, lines):
+    """The batch and up to two results are split over the devices, and now and then differently."""
+    made = [at for at, line in enumerate(lines) if re.match(r"t\d+ = ", line)]
+    fresh = [at for at in made[1:] if re.search(r"= \w+( [*+-] |\.(abs|clamp|flip))", lines[at])]
+    for at in sorted({*made[:1], *rng.sample(fresh, min(2, len(fresh)))}, reverse=True):
+        choice = f"{rng.randrange(99)} + turns * {int(at == made[0])}"
+        lines.insert(at + 1, f"split({lines[at].partition(' =')[0]}, {choice})")
+    return lines
+
+
+def program(rng, resizes, draws, split=None):
     """Its source, and the globals of each step."""
     lines, batches = _tensor_lines(rng, resizes)
     names = [line.partition(" =")[0] for line in lines]
     names = [name for name in names if name[0] == "t" and name[1:].isdigit()]
+    if split:
+        lines = _with_shardings(rng, lines)
     tail = [
         f"values = {rng.choice(names)}.detach().nan_to_num().clamp(-9, 9)",
         "total = values.sum()",
@@ -129,7 +142,7 @@ def program(rng, resizes, draws):
     )
     steps = [
         rng.choice(batches)
-        | {"at": at, "gain": rng.uniform(0.25, 1), "turns": rng.random() < 0.1}
+        | {"split": split, "at": at, "gain": rng.uniform(0.25, 1), "turns": rng.random() < 0.1}
         | {"raises": at > 3 and rng.random() < 0.07}
         for at in range(STEPS)
     ]
@@ -191,14 +204,14 @@ def followed(source, steps, device, how, options):
     return found, sum(r.followed for r in reports), sum(r.steps for r in reports)
 
 
-def check(seed, device):
+def check(seed, device, split=None):
     """A mismatch or None, and the counts of steps."""
     rng = random.Random(seed)
     how = rng.choice(["capture", "blocks", "one block"])
     options = {"auto": rng.random() < 0.3, "padding": "bound" if device == "cpu" else "auto"}
     if how == "capture":
         options["padding"] = rng.choice(["auto", "bucket"])
-    source, steps = program(rng, options["auto"], draws=device == "cpu")
+    source, steps = program(rng, options["auto"], draws=device == "cpu", split=split)
     wanted = run(source, steps, "cpu", lambda function: function)
     try:
         found, count, total = followed(source, steps, device, how, options)

@@ -119,3 +119,19 @@ def test_a_static_image_with_its_channels_last_is_averaged(size, device):
         lambda x: F.adaptive_avg_pool2d(x.permute(0, 3, 1, 2), size), x, device=device
     )
     assert_matches_eager(lambda x: F.adaptive_avg_pool1d(x[0].mT, size), x, device=device)
+
+
+EMPTY = {
+    "fft": lambda x: torch.fft.rfft(x),
+    "fft of a dynamic length": lambda x: torch.fft.fft(x[:, : x.shape[0] + 2], dim=1),
+    "stft": lambda x: torch.stft(x.flatten(1), 4, return_complex=True),
+    "pixel_unshuffle": lambda x: F.pixel_unshuffle(x, 2),
+    "group_norm": lambda x: F.group_norm(x.transpose(0, 2), 2, x.new_ones(4).requires_grad_()),
+}
+
+
+@pytest.mark.parametrize("name", EMPTY)
+def test_what_eager_refuses_or_garbles_for_an_empty_tensor_raises(name):
+    x = torch.ones(4, 4, 4, 4)
+    with pytest.raises(symshape.CheckError), symshape.track(padding="bound"):
+        EMPTY[name](x[x[:, 0, 0, 0] < 0])

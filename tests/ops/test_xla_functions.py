@@ -82,11 +82,37 @@ def test_a_collective_reads_a_pending_check_first(collective, factor):
             collective(x)
 
 
-@pytest.mark.parametrize("name", [name for name in COLLECTIVES if "into" not in name])
-def test_a_collective_refuses_a_dynamic_size(name):
+@pytest.mark.parametrize("name", ["all_reduce", "scaled", "in place", "reduce_scatter"])
+def test_a_sum_over_replicas_refuses_a_size_that_depends_on_data(name):
     x = DATA.to("xla")
     with pytest.raises(symshape.SymShapeError, match="materialize"), symshape.track():
         COLLECTIVES[name][0](x[x[:, 0] > 0])
+
+
+@pytest.mark.parametrize("name", [name for name in COLLECTIVES if "into" not in name])
+def test_a_collective_takes_a_size_that_the_host_knows(name):
+    collective, factor = COLLECTIVES[name]
+    with symshape.track():
+        result = collective(symshape.dynamic(DATA, dim=0, max=8, device="xla"))
+    assert torch.equal(result.cpu(), DATA * factor)
+
+
+@pytest.mark.parametrize("dim", [0, 1])
+@pytest.mark.parametrize("limit", [-9, 0, 9])
+def test_all_gather_takes_what_was_selected(dim, limit):
+    def select(x):
+        return x[x[:, 0] > limit].transpose(0, dim)
+
+    with symshape.track():
+        gathered = xm.all_gather(select(DATA.to("xla")), dim)
+    assert torch.equal(gathered.cpu(), select(DATA))
+
+
+def test_all_to_all_takes_what_was_selected():
+    x = DATA.to("xla")
+    with symshape.track() as trace:
+        exchanged = xm.all_to_all(x[x[:, 0] > 0], 0, 0, 1)
+    assert torch.equal(exchanged.cpu(), DATA[2:]) and trace.syncs
 
 
 def test_a_write_reaches_aliases_and_what_was_known_of_the_values():

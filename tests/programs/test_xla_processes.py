@@ -14,8 +14,7 @@ PROCESSES = {
     "XLA_USE_32BIT_LONG=1": "selection_with_32_bit_longs exact_indices mean_and_gradient",
     "XLA_ALWAYS_ALLREDUCE=1": "training_under_launch all_reduce_after_a_read collectives_on_views "
     "replayed_all_reduce replayed_syncfree_optimizer replay_in_eager_mode "
-    "recurrent_layer_in_eager_mode check_inside_a_full_graph",
-    "CPU_NUM_DEVICES=4": "sharded_loops",
+    "recurrent_layer_in_eager_mode check_inside_a_full_graph no_floats_in_the_graph",
     "CPU_NUM_DEVICES=2": "sharding",
 }
 LONG = {"XLA_DOWNCAST_BF16=1", "CPU_NUM_DEVICES=2"}

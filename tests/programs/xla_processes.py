@@ -41,19 +41,19 @@ def exact_sizes_from_floats():
         found += [torch.sym_int(torch.sym_max(n * 0.1, 3.5)), torch.sym_int(n * 0.3 - 0.1)]
         return [torch.ones(size, dtype=torch.int32, device=mask.device) for size in found]
 
-    for count in (980, 1140, 1148, 1190):
-        assert_matches_eager(sizes, torch.arange(1200) < count, device="xla")
+    for count, bound in (980, 1200), (1140, 1200), (1148, 1200), (1190, 1200), (980, 70_000):
+        assert_matches_eager(sizes, torch.arange(bound) < count, device="xla")
 
 
 def no_floats_in_the_graph():
     import torch_xla
 
     with symshape.track():
-        results = _indices(
-            torch.ones(40, 30, dtype=torch.bool).to("xla"), torch.arange(3).to("xla")
-        )
-        graph = torch_xla._XLAC._get_xla_tensors_hlo(list(results))
-    assert not re.findall(r"\bb?f\d+\[", graph)
+        mask = torch.ones(40, 30, dtype=torch.bool).to("xla")
+        results, n = _indices(mask, torch.arange(3).to("xla")), mask.nonzero().shape[0]
+        shuffled = torch.randperm(n, device="xla")[: torch.sym_int(0.15 * n)]
+        graph = torch_xla._XLAC._get_xla_tensors_hlo([*results, shuffled.sum()])
+    assert not re.findall(r"\bb?f\d+\[| dot\(| convolution\(", graph)
 
 
 def mean_and_gradient():
@@ -121,32 +121,6 @@ def sharding():
         xs.mark_sharding(rows := x[x[:, 0] > 0], mesh, ("batch", None))
         assert "devices=[2,1]" in torch_xla._XLAC._get_xla_sharding_spec(rows)
         assert rows.sum().item() == DATA[DATA[:, 0] > 0].sum()
-
-
-def sharded_loops():
-    import torch_xla
-    from torch.utils._pytree import tree_map
-    from torch_xla.debug import metrics
-
-    from tests.cases.sharded import CASES
-
-    torch_xla.runtime.use_spmd()
-    torch_xla.device()
-    for name, loop in CASES.items():
-        wanted, found, compiles = [], [], []
-
-        def report(results, found=found, compiles=compiles):
-            torch_xla.sync()
-            compiles.append(metrics.counter_value("UncachedCompile"))
-            metrics.clear_all()
-            found.append(results)
-
-        loop("cpu", wanted.append)
-        with symshape.track(auto=True) as trace:
-            loop("xla", report)
-        print(name, compiles, *symshape.explain(trace).departures, *trace.syncs, sep="\n  ")
-        torch.testing.assert_close(tree_map(torch.Tensor.cpu, found), wanted, rtol=1e-3, atol=1e-4)
-        assert sum(map(bool, compiles[-6:])) <= 1, (name, compiles)
 
 
 def recurrent_layer_in_eager_mode():

@@ -204,13 +204,26 @@ def test_a_change_of_mind_is_right_at_once_and_followed_again(device):
     assert followed == [0, 1, 1, 0, 1, 1]
 
 
-def test_a_module_s_backward_hook_runs_on_every_step(device):
-    (model, optimizer), seen = _start(device), []
-    model[2].register_full_backward_hook(lambda _, into, out: seen.append(out[0].sum()))
-    for at in range(4):
-        with symshape.track(padding="bound"):
-            update(optimizer, model(rows(_batch(at, device))).sum())
-        assert len(seen) == at + 1 and seen[-1] == 2 * len(rows(_batch(at, "cpu")))
+def test_a_module_s_backward_hooks_run_on_every_step_and_are_followed(device):
+    class Mixed(torch.nn.Module):
+        def forward(self, x, constant, unused):
+            return x.sin() * constant, unused * 2
+
+    def run(device, block):
+        w, seen = torch.linspace(1, 2, 3).to(device).requires_grad_(), []
+        (module := Mixed()).register_full_backward_pre_hook(lambda _, out: (out[0] * 3, None))
+        module.register_full_backward_hook(
+            lambda _, into, out: seen.append((into, out)) or (-into[0], *into[1:])
+        )
+        for at in range(4):
+            x = _batch(at, device)
+            with block() as trace:
+                module(rows(x)[:, :3] * w, x[0, 0], w + 1)[0].sum().backward()
+        return symshape.materialize((seen, w.grad)), trace
+
+    found, trace = run(device, lambda: symshape.track(padding="bound"))
+    torch.testing.assert_close(found, run("cpu", torch.enable_grad)[0], check_device=False)
+    assert symshape.explain(trace).followed == 1
 
 
 def test_a_view_whose_history_torch_refuses_does_no_harm_while_it_is_unused(device):

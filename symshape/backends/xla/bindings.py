@@ -100,10 +100,34 @@ def spans_hosts() -> bool:
     return is_spmd() and _binding("_xla_get_num_processes")() > 1
 
 
-def shard_like(data: torch.Tensor, other: torch.Tensor) -> None:
-    """Split ``data`` over the devices as ``other`` is."""
-    if is_spmd() and "devices=" in _binding("_get_xla_sharding_spec")(other):
-        _binding("_xla_mark_sharding")(data, _binding("_get_xla_op_sharding")(other))
+def split_of(tensor: torch.Tensor) -> str | None:
+    """How it is split over the devices, if that is known before the compiler has run."""
+    spec = _binding("_get_xla_sharding_spec")(tensor)
+    return spec if "devices=" in spec else None
+
+
+def sharding_of(tensor: torch.Tensor) -> Op | None:
+    return _binding("_get_xla_op_sharding")(tensor) if is_spmd() and split_of(tensor) else None
+
+
+def shard(data: torch.Tensor, sharding: Op) -> None:
+    _binding("_xla_mark_sharding")(data, sharding)
+
+
+@functools.lru_cache(maxsize=256)
+def splitting(sharding: Op) -> Func:
+    """A function that annotates results in a graph with ``sharding``."""
+
+    def split(tensors: list[torch.Tensor]) -> None:
+        for tensor in tensors:
+            _binding("_xla_annotate_custom_sharding")(tensor, sharding)
+
+    return split
+
+
+def barrier(tensors: list[torch.Tensor]) -> None:
+    if tensors:
+        _binding("_xla_optimization_barrier_")(tensors)
 
 
 @contextlib.contextmanager
@@ -121,6 +145,14 @@ def seconds_of_compiles(count: int) -> float:
     """That the latest so many took."""
     found = _binding("_xla_metric_data")("CompileTime") if count else None
     return sum(nanoseconds for _, nanoseconds in found[2][-count:]) / 1e9 if found else 0.0
+
+
+def largest_of_replicas(tensor: torch.Tensor) -> torch.Tensor:
+    return _binding("_xla_all_reduce")("max", tensor, 1.0, [], True)
+
+
+def hardware() -> str:
+    return _binding("_xla_get_runtime_devices")()[0].partition(":")[0]
 
 
 def replica_count() -> int:

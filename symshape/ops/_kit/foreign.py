@@ -11,21 +11,25 @@ from symshape._compat.core import Args, Argument, Func, Result
 from symshape._compat.names import aten
 from symshape._compat.transforms import unobserved
 from symshape._compat.trees import map_values, tensors_in
+from symshape.ops._kit.true_size import plain_copy
 from symshape.runtime.context import here, refusal, untracked
 from symshape.symbolic import terms
 from symshape.tensors.tensor import is_dynamic, layout_of, unwrap
 
+_CAUSE = "a call that takes plain sizes"
 
-def require_static(args: Args, name: str) -> None:
-    """Replicas have sizes of their own, and padding would be sent as data."""
+
+def require_known(args: Args, name: str) -> None:
+    """A size that depends on the data differs between replicas, which would then never meet."""
     for tensor in filter(is_dynamic, tensors_in(args)):
         sizes = layout_of(tensor).sizes
-        raise refusal(
-            f"passes a tensor of the dynamic shape {list(sizes)} to {name}, which takes static "
-            f"sizes.\n{here().scope.describe(terms.symbols_of(sizes))}\n"
-            "Call it before selecting, or after reducing over that dimension. Or pass "
-            "symshape.materialize(x), a plain copy of the true size, at the cost of a sync."
-        )
+        if not all(here().scope.variables[n].from_host for n in terms.symbols_of(sizes)):
+            raise refusal(
+                f"passes a tensor of the shape {list(sizes)} to {name}, which takes no size that "
+                f"depends on the data.\n{here().scope.describe(terms.symbols_of(sizes))}\n"
+                "Call it before selecting, or after reducing over that dimension. Or pass "
+                "symshape.materialize(x), a plain copy of the true size, at the cost of a sync."
+            )
 
 
 def write_back(target: Tensor, value: Tensor) -> None:
@@ -36,13 +40,15 @@ def write_back(target: Tensor, value: Tensor) -> None:
 
 def call_on_plain(func: Func, args: Args, targets: Sequence[Tensor] = ()) -> Result:
     """``func(*args)``. It writes to copies of ``targets``, since their views would not see it."""
+    tensors = {id(x): x for x in tensors_in(args)}
+    cut = {key: plain_copy(x.detach(), _CAUSE) for key, x in tensors.items() if is_dynamic(x)}
     with untracked():
-        copies = {id(target): unwrap(target).data.clone() for target in targets}
+        copies = {id(x): unwrap(cut.get(id(x), x)).data.clone() for x in targets}
 
         def plain(value: Argument) -> Argument:
             if id(value) in copies:
                 return copies[id(value)]
-            return unwrap(value).data if isinstance(value, Tensor) else value
+            return unwrap(cut.get(id(value), value)).data if isinstance(value, Tensor) else value
 
         given = map_values(plain, args)
     with unobserved():

@@ -60,7 +60,9 @@ def _padded(tensor: Tensor, sizes: Sizes, where: torch.device) -> Tensor:
         result = wrap_buffer(moved := data.to(where), dense(sizes, order))
         if backend_of(tensor.device).compiles_per_shape and data.is_cpu and not moved.is_cpu:
             with unobserved():
-                xla.shard_like(moved, storage_of(tensor).buffer if is_dynamic(tensor) else tensor)
+                old = storage_of(tensor).buffer if is_dynamic(tensor) else tensor
+                if old.ndim == moved.ndim and (sharding := xla.sharding_of(old)):
+                    xla.shard(moved, sharding)
         if data.is_cpu:
             known.remember(result, _HOST_COPY, data)
         if data.is_cpu and all(variable.from_host for variable in _variables(sizes)):

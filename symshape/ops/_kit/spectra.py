@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from torch import Tensor
 
 from symshape._compat.core import Args, Argument, Func, Kwargs
+from symshape.runtime.checks import require
+from symshape.symbolic.terms import product
+from symshape.tensors.tensor import layout_of
 
 _KINDS = ("fft", "ifft", "rfft", "irfft", "hfft", "ihfft")
 TRANSFORMS = [f"fft.{kind}{rank}" for kind in _KINDS for rank in ("", "2", "n")]
@@ -27,3 +30,9 @@ def dims_and_lengths(func: Func, input: Tensor, given: Kwargs) -> tuple[list[int
     dims = range(-len(lengths or input.shape), 0) if dims is None else dims
     dims = [dims] if isinstance(dims, int) else list(dims)
     return dims, [None if type(n) is int and n == -1 else n for n in lengths or [-1] * len(dims)]
+
+
+def require_signals(input: Tensor, dims: Collection[int]) -> None:
+    """Eager's library refuses a batch of none."""
+    batch = [size for dim, size in enumerate(layout_of(input).sizes) if dim not in dims]
+    require(product(batch) > 0, "a Fourier transform needs at least one signal")

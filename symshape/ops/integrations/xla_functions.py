@@ -8,6 +8,7 @@ from __future__ import annotations
 import contextlib
 import functools
 
+import torch
 from torch import Tensor
 
 from symshape._compat.core import Argument, Func, Result
@@ -16,13 +17,15 @@ from symshape._compat.transforms import unobserved
 from symshape._compat.trees import map_values, tensors_in
 from symshape.backends.xla import bindings as xla
 from symshape.dispatch.registry import unseen
-from symshape.ops._kit.foreign import call_on_plain, require_static, write_back
+from symshape.ops._kit import hints, replicas
+from symshape.ops._kit.foreign import call_on_plain, require_known
 from symshape.ops._kit.true_size import plain_copy
-from symshape.runtime.context import is_tracking, untracked
+from symshape.runtime.context import is_tracking
+from symshape.runtime.ladder import bucket
 from symshape.runtime.numbers.symint import is_ours
 from symshape.runtime.pending import read_checks
 from symshape.runtime.syncs import sync
-from symshape.tensors.tensor import Reentrant, Tracked, is_strideless_view, layout_of, unwrap
+from symshape.tensors.tensor import Reentrant, Tracked, is_strideless_view
 
 # Functions whose effects cannot be taken back, with the positions of what they write to.
 _COMMITTING = {
@@ -65,15 +68,37 @@ def _spelt(func: Func) -> str:
 
 @unseen(xla.BINDINGS, *_COMMITTING)
 def committing(func: Func, *args: Argument) -> Result:
-    require_static(args, _spelt(func))
-    read_checks()
+    require_known(() if func.__name__ == "_xla_all_to_all" else args, _spelt(func))
+    if func.__name__.endswith(("_step_", "_send", "_recv")):
+        read_checks()
+    else:
+        replicas.share_on_device(tensors_in(args)[0].device)
     args = tuple(map(xla.renewed_if_token, args))  # a read launches the work that it stood for
     return call_on_plain(func, args, tensors_in([args[at] for at in _COMMITTING[func.__name__]]))
 
 
+@hook("torch_xla.core.xla_model", "all_gather")
+def gather(
+    func: Func, value: Argument, dim: int = 0, *rest: Argument, **options: Argument
+) -> Result:
+    """Of as many entries as each replica has selected. They first agree on a capacity."""
+    has_output = len(rest) > 1 or options.get("output") is not None
+    if not (isinstance(value, Tensor) and value.dim() and is_tracking()) or has_output:
+        return func(value, dim, *rest, **options)
+    if not is_ours(count := value.shape[dim]) or value.requires_grad:
+        return func(value, dim, *rest, **options)
+    counts = func(value.new_full((1,), count, dtype=torch.int32), 0, *rest, **options)
+    capacity = bucket(int(counts.max()))
+    places = torch.arange(capacity, device=value.device)
+    rows = value.movedim(dim, 0)
+    rows = torch.cat([rows, rows.new_zeros(1, *rows.shape[1:])])[places.clamp(max=count)]
+    gathered = func(rows, 0, *rest, **options)[(places < counts[:, None]).flatten()]
+    return gathered.movedim(0, dim).contiguous()
+
+
 @unseen(xla.BINDINGS, *_COMPUTING)
 def computing(func: Func, *args: Argument, **kwargs: Argument) -> Result:
-    require_static(args, _spelt(func))
+    require_known(args, _spelt(func))
     return call_on_plain(functools.partial(func, **kwargs), args)
 
 
@@ -88,36 +113,16 @@ def on_buffers(func: Func, *args: Argument, **kwargs: Argument) -> Result:
         return func(*map_values(_buffer, args), **map_values(_buffer, kwargs))
 
 
-_SHARDING = "_sharding"  # a tracked tensor's attribute: how to annotate its data
-
-
-def _annotated(value: Argument) -> Argument:
-    if type(value) is not Tracked:
-        return value
-    with untracked():
-        data = unwrap(value).data
-        if annotate := vars(value).get(_SHARDING):
-            data = data if data is value._storage.buffer else data.clone()
-            annotate(data)
-    return data
-
-
 @unseen(xla.BINDINGS, *_DESCRIBING)
 def describing(func: Func, *args: Argument) -> Result:
-    return func(*map_values(_annotated, args))
+    given = map_values(hints.as_sharded, args)
+    with unobserved():
+        return func(*given)
 
 
 @unseen(xla.BINDINGS, "_xla_mark_sharding", "_xla_annotate_custom_sharding", "_xla_clear_sharding")
 def shard(func: Func, x: Tensor, *sharding: Argument) -> None:
-    """A view is read afresh by each op, so its annotation has to go into what it is read from."""
-    if type(x) is not Tracked:
-        with unobserved():
-            return func(x, *sharding)
-    vars(x)[_SHARDING] = lambda data: func(data, *sharding)
-    data, layout = _annotated(x), layout_of(x)
-    if data is not x._storage.buffer and xla.is_pending(data) and 0 not in layout.strides:
-        write_back(x, data)
-    return None
+    hints.shard(x, lambda tensors: func(*tensors, *sharding))
 
 
 @unseen(xla.BINDINGS, "_xla_get_cpu_tensors", "_get_local_shards")

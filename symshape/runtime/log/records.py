@@ -113,6 +113,7 @@ class SyncRecord:
     needs: str
     remedy: str
     count: int = 1
+    steps: int = 1  # in which it read
 
     def __str__(self) -> str:
         return f"{self.site}: {self.cause} needs {self.needs}{_times(self.count)}. {self.remedy}"

@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 from symshape.runtime.log.source import Site
 
 Departure = tuple[Site, str]  # where a step left the tape, and why
-Cause = tuple[Site, str]  # of a recompile, with its remedy
+Cause = tuple[Site, str]  # a sync's line and cause, or a recompile's line and remedy
 
 _MOST_STEPS = 1000
 
@@ -23,6 +23,7 @@ class StepRecord:
     is_followable: bool = False  # it ran on a device whose calls are followed
     departure: Departure | None = None
     causes: dict[Cause, None] = field(default_factory=dict)  # of recompiles, in order
+    syncs: set[Cause] = field(default_factory=set)
     size: tuple[float, int, int] = (0, 0, 0)  # its costliest: elements, value and capacity
 
 
@@ -75,4 +76,4 @@ class Steps:
             self.latest.append(step)
         for cause in step.causes if step.compiles else ():
             self.compiled_at[cause] = (*self.compiled_at.pop(cause, ()), self.watched)[-4:]
-        step.causes = {}
+        step.causes, step.syncs = {}, set()

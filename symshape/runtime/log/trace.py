@@ -106,8 +106,10 @@ class Recorder:
     def sync(self, record: SyncRecord, on_host: bool) -> None:
         key = record.site, record.cause
         for trace in self.traces:
-            count = trace._syncs[key].count if key in trace._syncs else 0
-            trace._syncs[key] = dataclasses.replace(record, count=count + 1)
+            old, seen = trace._syncs.get(key), trace._steps.open.syncs
+            count, steps = (old.count + 1, old.steps + (key not in seen)) if old else (1, 1)
+            trace._syncs[key] = dataclasses.replace(record, count=count, steps=steps)
+            seen.add(key)
             if on_host:
                 trace._on_host.add(key)
 

@@ -40,6 +40,8 @@ _MOST_PROGRAMS = 256
 # They add nothing to a graph, so reading a result after the last step predicts no compile.
 _READS = {"item", "tolist", "cpu", "__bool__", "__int__", "__float__", "__format__", "__repr__"}
 
+_FROM_DATA = "tensor", "as_tensor"
+
 # XLA passes their numbers as data, so only 0, 1 and -1 are compiled in.
 _ARITHMETIC = re.compile(
     r"_*[ri]?(add|sub|mul|(true_?|floor_?)?div(ide)?|mod|remainder|pow|[gl][te]|eq|ne"
@@ -108,7 +110,7 @@ def _sentence(name: str, old: Argument, new: Argument) -> str:
     if not (isinstance(old, _Shape) and isinstance(new, _Shape)):
         change = "became a symbol" if new == "a symbol" else f"changed from {old} to {new}"
         return f"an argument of {name} {change}"
-    whose = "the batch's" if name in ("to", "tensor", "as_tensor") else f"in {name}, a tensor's"
+    whose = "the batch's" if name in ("to", *_FROM_DATA) else f"in {name}, a tensor's"
     if old.dtype != new.dtype:
         return f"{whose} dtype changed from {old.dtype} to {new.dtype}"
     if new.is_dynamic and not old.is_dynamic:
@@ -150,6 +152,8 @@ class StepComparer:
         if name in _READS:
             return None
         site, values = visit.site, leaves(given)
+        if name in _FROM_DATA:  # whose numbers are no part of the graph
+            values = [value for value in values if not isinstance(value, int | float)]
         is_arithmetic = _is_arithmetic(name)
         signature = tuple(_seen(value, is_arithmetic) for value in (*values, *tensors_in(result)))
         before, site.signature = site.signature, signature
