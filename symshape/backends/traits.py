@@ -51,7 +51,14 @@ _BACKENDS = {
         lacking=LACKING,
     ),
 }
-_UNSERVED = {"tpu", "neuron", "hpu", "lazy", "ipu"}  # as eager ones, they would read every size
+_UNSERVED = {
+    "tpu",
+    "neuron",
+    "hpu",
+    "lazy",
+    "ipu",
+    "jax",
+}  # as eager ones, they would read every size
 
 
 @functools.cache

@@ -75,3 +75,8 @@ def test_an_interruption_in_an_op_leaves_torch_as_it_was(device, error, monkeypa
     assert str(torch._C._dispatch_tls_local_exclude_set()) == keys
     with track():
         assert x[x > 0].sum().item() == 21
+
+
+def test_a_device_that_compiles_and_has_no_backend_is_refused():
+    with pytest.raises(symshape.SymShapeError, match="no backend for 'hpu'"), symshape.track():
+        torch.ones(2, device="hpu")
