@@ -246,6 +246,8 @@ def several_powers(x: Tensor, *, N: int | None = None) -> Iterator[bool]:
 
 
 @function("linalg.matrix_rank")
-def rank_into(func: Func, *args: Argument, out: Tensor, **options: Argument) -> Tensor:
+def rank_into(func: Func, *args: Argument, **options: Argument) -> Tensor:
     """Under any mode, torch leaves ``out`` unwritten."""
+    if (out := options.pop("out", None)) is None:
+        return NotImplemented
     return watched(torch.add, func(*args, **options), 0, out=out)

@@ -289,16 +289,14 @@ def data_ptr(func: Func, x: Tensor) -> Result:
     return start + offset * x.element_size()
 
 
-@function(Tensor.as_subclass)
+@function(Tracked.as_subclass)
 def as_subclass(func: Func, x: Tensor, cls: type) -> Result:
-    if type(x) is not Tracked:
-        return NotImplemented
     if not has_plain_alias(x) or (x.requires_grad and torch.is_grad_enabled()):
         raise refusal(
             f"makes a {cls.__name__} of a tracked tensor, whose memory it could not share.\n"
             "Call as_subclass on symshape.materialize(x), a plain copy."
         )
-    return _on_real_memory(func, x, cls)
+    return _on_real_memory(Tensor.as_subclass, x, cls)
 
 
 @function("Tensor.apply_", "Tensor.map_", "Tensor.map2_", "Tensor.share_memory_")

@@ -65,4 +65,4 @@ def _is_torchs(func: Func) -> bool:
 def settings(device: torch.device) -> Hashable:
     """What a graph depends on, and programs set once."""
     precision = backend_of(device).compiles_per_shape and xla.precision()
-    return precision, torch.are_deterministic_algorithms_enabled()
+    return precision, torch.are_deterministic_algorithms_enabled(), torch.backends.mkldnn.enabled

@@ -189,6 +189,7 @@ _INNARDS += " as_subclass _has_compatible_shallow_copy_type"
 @_handles(
     *_getters("_base _version _grad retains_grad _backward_hooks nbytes names output_nr"),
     *_named(_INNARDS),
+    Tracked.as_subclass,
     core.TensorBase.data.__set__,
     core.TensorBase.grad.__delete__,
 )

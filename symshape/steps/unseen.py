@@ -52,6 +52,7 @@ def _on_real_tensors(original: Func, *args: Argument, **kwargs: Argument) -> Res
 @hook("torch._C", "ScriptMethod.__call__", on_any_thread=True)
 @hook(xla.BINDINGS, "_xla_sync_live_tensors", "_set_use_eager_mode", "_xla_set_default_device")
 @hook("torch._C", "_set_default_dtype", "_set_default_tensor_type", "_set_deterministic_algorithms")
+@hook("torch._C", "_set_mkldnn_enabled")
 @hook(xla.BINDINGS, "_xla_set_mat_mul_precision")
 @hook("threading", "Thread.start", "Condition.notify")
 @hook("concurrent.futures.thread", "ThreadPoolExecutor.submit")
@@ -67,8 +68,9 @@ def _on_any_tensor(original: Func, *args: Argument, **kwargs: Argument) -> Resul
 @hook(xla.BINDINGS, "_get_xla_sharding_spec", "_get_xla_sharding_type", "_get_xla_op_sharding")
 def _showing_the_graph(original: Func, *args: Argument) -> Result:
     """It is to show the ops, and not one node for them all."""
+    engine = _engine()
     with core.no_functions():
-        is_due = (engine := _engine()) and any(map(engine.involves, tensors_in(args)))
+        is_due = engine and any(map(engine.involves, tensors_in(args)))
     if engine and is_due:
         engine.make_real("the program looks at the graph")
     return original(*args)

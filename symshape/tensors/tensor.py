@@ -150,7 +150,7 @@ class Tracked(Shaped):
 
     def as_subclass(self, cls: type) -> Result:
         """torch's own passes no mode."""
-        return torch.overrides.handle_torch_function(Tensor.as_subclass, (self,), self, cls)
+        return torch.overrides.handle_torch_function(Tracked.as_subclass, (self,), self, cls)
 
 
 def format_order(memory_format: torch.memory_format, rank: int) -> tuple[int, ...] | None:

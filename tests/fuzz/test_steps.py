@@ -24,19 +24,21 @@ from tests.fuzz import programs
 from tests.fuzz.test_auto import Writer, data, outline
 
 LONG = os.environ.get("SYMSHAPE_FUZZ") == "long"
-STEPS, SHARES = 20, 8
+STEPS, SHARES = 26, 8
 
 
-@pytest.fixture(autouse=True)
-def cheap_rungs(monkeypatch):
+@contextlib.contextmanager
+def cheap_rungs():
     """So that tiny tensors go up and down their ladders, and their sizes are guessed at."""
-    monkeypatch.setattr(ladder, "_PRICES", dict.fromkeys((8, 6), (1, 2)))
-    monkeypatch.setattr(ladder, "_PRICE_OF_A_GUESS", 1)
-    monkeypatch.setattr(ladder, "_STEPS_FOR_A_GUESS", 2)
-    monkeypatch.setattr(ladder, "_snug", lambda value: max(value - 1, 1))
-    for module in (ladder, charging, captured):
-        monkeypatch.setattr(module, "NEGLIGIBLE", 1)
-    monkeypatch.setattr(ladder, "_WORTH_A_GUESS", 1)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(ladder, "_PRICES", dict.fromkeys((8, 6), (1, 2)))
+        patch.setattr(ladder, "_PRICE_OF_A_GUESS", 1)
+        patch.setattr(ladder, "_STEPS_FOR_A_GUESS", 2)
+        patch.setattr(ladder, "_snug", lambda value: max(value - 1, 1))
+        for module in (ladder, charging, captured):
+            patch.setattr(module, "NEGLIGIBLE", 1)
+        patch.setattr(ladder, "_WORTH_A_GUESS", 1)
+        yield
 
 
 class Stop(Exception):
@@ -214,7 +216,8 @@ def check(seed, device, split=None):
     source, steps = program(rng, options["auto"], draws=device == "cpu", split=split)
     wanted = run(source, steps, "cpu", lambda function: function)
     try:
-        found, count, total = followed(source, steps, device, how, options)
+        with cheap_rungs() if rng.random() < 0.5 else contextlib.nullcontext():
+            found, count, total = followed(source, steps, device, how, options)
         found = symshape.materialize(found)
         torch.testing.assert_close(
             found, wanted, rtol=1e-3, atol=1e-3, equal_nan=True, check_device=False
@@ -227,14 +230,15 @@ def check(seed, device, split=None):
 @pytest.mark.filterwarnings("ignore:.* has been traced 8 times")
 @pytest.mark.parametrize(
     ("device", "quick", "full"),
-    [("cpu", 64, 5000), pytest.param("xla", 8, 500, marks=pytest.mark.xla)],
+    [("cpu", 48, 5000), pytest.param("xla", 8, 500, marks=pytest.mark.xla)],
 )
-@pytest.mark.parametrize("share", range(SHARES if LONG else 2))
+@pytest.mark.parametrize("share", range(SHARES if LONG else 1))
 def test_random_steps_match_eager_and_most_are_followed(device, quick, full, share):
     mismatches, counts = [], collections.Counter()
-    for seed in range(share, full, SHARES) if LONG else range(share, quick, 2):
+    for seed in range(share, full, SHARES) if LONG else range(quick):
         mismatch, found = check(seed, device)
         mismatches += [mismatch] if mismatch else []
         counts.update(found)
     assert not mismatches, f"{len(mismatches)}:\n" + "\n\n".join(sorted(mismatches, key=len)[:6])
+    print(counts)
     assert counts["followed"] > counts["steps"] / 2, counts
