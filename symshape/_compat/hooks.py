@@ -96,7 +96,9 @@ def _replacement(owner: Any, name: str, held: int, hook: _Hook) -> tuple[object,
         original = inspect.getattr_static(owner, name)
     else:  # a method that is written in C++ comes wrapped
         original = getattr(original, "__func__", original)
-    return vars(owner).get(name), _stand_in(original, hook)
+    is_static = isinstance(inspect.getattr_static(owner, name), staticmethod)
+    stand_in = _stand_in(original, hook)
+    return vars(owner).get(name), staticmethod(stand_in) if is_static else stand_in
 
 
 def _replace(owner: Any, name: str, hook: _Hook) -> tuple[object, str, object, object]:

@@ -30,7 +30,7 @@ def _engine() -> StepMode | None:
 
 
 @hook(xla.BINDINGS, xla.takes_tensors, on_any_thread=True)
-@hook("torch", "to_dlpack")
+@hook("torch", "to_dlpack", "Tensor._make_subclass")
 @hook("torch.utils.dlpack", "to_dlpack")
 @hook("torch._C", "ScriptFunction.__call__", on_any_thread=True)
 @hook("torch._functorch.vmap", "_add_batch_dim", on_any_thread=True)
