@@ -376,3 +376,12 @@ def allow_writes_as_for(view: torch.Tensor, other: torch.Tensor) -> None:
     """Autograd forbids writes to a view that a custom function made. Give it ``other``'s rights."""
     rights = private("torch._C", "_autograd._get_creation_meta")(other)
     private("torch._C", "_autograd._set_creation_meta")(view, rights)
+
+
+def turn_of(group: Any) -> int:
+    """How many collectives a process group has begun."""
+    return group._get_sequence_number_for_group()
+
+
+def backend_name(group: Any, device: torch.device) -> str:
+    return group._get_backend(device).name()

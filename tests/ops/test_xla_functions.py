@@ -82,6 +82,17 @@ def test_a_collective_reads_a_pending_check_first(collective, factor):
             collective(x)
 
 
+@pytest.mark.parametrize("limit", [0, 99])
+def test_replicas_share_their_flags_in_the_graph(limit, monkeypatch):
+    monkeypatch.setattr("symshape.backends.xla.bindings.replica_count", lambda: 2)
+    x, weight = DATA.to("xla"), torch.ones(3).to("xla")
+    with contextlib.suppress(symshape.CheckError), symshape.track(strict=True) as trace:
+        weight -= xm.all_reduce("sum", x[x > limit].max(), scale=0.5)
+        assert torch_xla._XLAC._get_xla_tensors_hlo([weight]).count("all-reduce(") == 2
+    assert any("another replica" in check.message for check in trace.checks)
+    assert weight.tolist() == [1 if limit else -2] * 3
+
+
 @pytest.mark.parametrize("name", ["all_reduce", "scaled", "in place", "reduce_scatter"])
 def test_a_sum_over_replicas_refuses_a_size_that_depends_on_data(name):
     x = DATA.to("xla")

@@ -1,6 +1,6 @@
 """A check that has failed on one replica, as an error on all of them.
 
-No collective is added for ``torch.distributed``, since the other ranks may have no block open. A
+No collective is added on gloo, since the other ranks may have no block open. A
 rank whose check has failed says so in the group's store, takes part with zeros, and raises when the
 others do: after the collective, or after the backward that it is a part of.
 """
@@ -17,7 +17,6 @@ from torch import Tensor
 
 from symshape._compat import autograd, core
 from symshape._compat.core import Argument, Result
-from symshape._compat.names import private
 from symshape._compat.transforms import unobserved
 from symshape.backends import primitives
 from symshape.backends.xla import bindings as xla
@@ -28,8 +27,6 @@ from symshape.runtime.pending import Pending, has_failed, read_checks
 
 _PATIENCE = 60  # seconds for which a failed rank waits to hear that the others are in blocks
 _ELSEWHERE = "a check has failed on another replica, whose error names it"
-
-_store_of = private("torch.distributed.distributed_c10d", "_get_process_group_store")
 
 
 def share_on_device(where: torch.device) -> None:
@@ -49,7 +46,7 @@ def among_ranks(
 
     After a failure, zeros are sent for ``sent``, and outside a backward ``written`` are put back.
     """
-    store, turn = _store_of(group), group._get_sequence_number_for_group()
+    store, turn = group.get_group_store(), core.turn_of(group)
     store.set(f"symshape/rank {group.rank()}", str(turn))
     if is_failed := has_failed():
         store.set(key := f"symshape/failed {turn}", "")

@@ -7,11 +7,11 @@ import functools
 import torch.distributed as dist
 
 from symshape._compat.autograd import is_in_backward
-from symshape._compat.core import Argument, OpOverload, Result
+from symshape._compat.core import Argument, OpOverload, Result, backend_name
 from symshape._compat.names import Namespace
 from symshape._compat.transforms import unobserved
 from symshape._compat.trees import map_values, tensors_in
-from symshape.backends.traits import backend_of
+from symshape.backends.traits import CPU, backend_of
 from symshape.dispatch.interop.memory import has_plain_alias, plain_alias
 from symshape.dispatch.registry import intercept
 from symshape.ops._kit import replicas
@@ -61,12 +61,13 @@ def collective(op: OpOverload, *args: Argument, **kwargs: Argument) -> Result:
             return op(*given, **kwargs)
 
     named = dict(zip((argument.name for argument in op._schema.arguments), given)) | kwargs
-    may_wait = is_in_backward() or not named.get("async_op", True)
+    group = dist.ProcessGroup.unbox(named["process_group"])
+    is_gloo = all(x.is_cpu for x in tensors) and backend_name(group, CPU) == "gloo"
+    may_wait = is_gloo and (is_in_backward() or not named.get("async_op", True))
     if name in _ROOTED or not (may_wait and here().in_block):
         read_checks()  # so that a failure here reaches no other rank's weights
         return send()
     terms = tensors_in(given[_SUMS[name]]) if name in _SUMS and is_in_backward() else []
-    group = dist.ProcessGroup.unbox(named["process_group"])
     return replicas.among_ranks(group, send, terms, tensors_in(given[0]))
 
 
