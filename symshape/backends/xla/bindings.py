@@ -15,6 +15,7 @@ import torch
 
 from symshape._compat.core import Argument, Func, Result
 from symshape._compat.names import private
+from symshape._compat.transforms import unobserved
 
 
 def _is_set(name: str) -> bool:
@@ -39,7 +40,8 @@ def _binding(name: str) -> Func:
 
 def is_pending(tensor: torch.Tensor) -> bool:
     """Whether the tensor's value has yet to be computed."""
-    return _binding("_check_tensor_need_materialization")([tensor])[0]
+    with unobserved():  # to tell, a view may have to be taken again
+        return _binding("_check_tensor_need_materialization")([tensor])[0]
 
 
 def tensor_id(tensor: torch.Tensor) -> int:

@@ -40,9 +40,7 @@ def shard(x: Tensor, annotate: Func) -> None:
         return apply(annotate, [x])
     vars(x)[_SHARDING] = annotate
     data = as_sharded(x)
-    with unobserved():
-        is_a_view = data is not x._storage.buffer and xla.is_pending(data)
-    if is_a_view and 0 not in layout_of(x).strides:
+    if data is not x._storage.buffer and xla.is_pending(data) and 0 not in layout_of(x).strides:
         write_back(x, data)
     return None
 

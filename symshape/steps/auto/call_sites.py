@@ -25,7 +25,7 @@ _MOST_SITES = 1 << 15
 _MOST_CODES = 2048
 _MOST_VISITS = 1024  # of one stack in one step; later ones are not followed
 
-_TRIPS_OF_A_LOOP, _ROUNDS_OF_A_LOOP = 3, 8  # lengths that a loop has had, and its longest
+_TRIPS_OF_A_LOOP, _ROUNDS_OF_A_LOOP = 3, 8  # lengths that a loop has had of late, and its longest
 _TORCH = os.path.dirname(torch.__file__)
 # They walk over parameters, whose shapes shift along as some have a gradient and some do not.
 _OVER_PARAMETERS = tuple(
@@ -78,7 +78,7 @@ class CallSite:
 
 
 _sites: collections.OrderedDict[int, CallSite] = collections.OrderedDict()  # the least recent first
-_trips: dict[int, set[int]] = {}  # by stack, the numbers of visits that steps have made
+_trips: dict[int, tuple[int, ...]] = {}  # by stack, the numbers of visits in the last few steps
 _loops: set[int] = set()
 _lock = threading.Lock()
 
@@ -152,8 +152,8 @@ class Visits:
         known = len(_loops)
         for stack, count in self.counts.items():
             if count > 1 and stack not in _loops:
-                (trips := _trips.setdefault(stack, set())).add(count)
-                if len(trips) >= _TRIPS_OF_A_LOOP and max(trips) >= _ROUNDS_OF_A_LOOP:
+                trips = _trips[stack] = (*_trips.get(stack, ())[-_TRIPS_OF_A_LOOP:], count)
+                if len(set(trips)) >= _TRIPS_OF_A_LOOP and max(trips) >= _ROUNDS_OF_A_LOOP:
                     _loops.add(stack)
         self.counts.clear()
         if len(_loops) > known:

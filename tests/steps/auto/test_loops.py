@@ -75,3 +75,15 @@ def test_a_trainer_script_stops_compiling_and_reaches_eagers_loss():
     # Trainer's own mean over the batches of an evaluation differs on XLA, with or without symshape.
     assert tracked["eval_loss"] == pytest.approx(outcome()["eval_loss"], abs=1e-4)
     assert tracked["compiles"][2] == tracked["compiles"][-1]  # by the end of each epoch
+
+
+def test_a_loop_whose_length_differs_only_between_models_is_followed():
+    import torch_xla
+
+    for depth in 8, 9, 10, 11:
+        weights = [torch.ones(2 + at).to("xla") for at in range(depth)]
+        with symshape.track(auto=True) as trace:
+            for _ in range(4):
+                weights = [weight * 2 for weight in weights]
+                torch_xla.sync()
+        assert symshape.explain(trace).followed == 3 and not trace.symbols
