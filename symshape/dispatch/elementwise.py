@@ -82,6 +82,8 @@ def _with_numbers(
         if isinstance(number, Tensor) and (dtype.is_floating_point or term.kind is float):
             wide = dtype == torch.float64 or any(x.dtype == torch.float64 for x in data)
             return number.to(torch.float64 if wide else torch.float32)
+        if isinstance(number, Tensor) and not (dtype is torch.bool or dtype.is_complex):
+            return number.to(dtype)  # or XLA would keep an int64 under a narrower label
         return number
 
     args, kwargs = list(map(lower, args)), {name: lower(value) for name, value in kwargs.items()}

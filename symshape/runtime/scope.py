@@ -11,7 +11,7 @@ import heapq
 import math
 import threading
 import weakref
-from collections.abc import Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable
 from typing import Any, Protocol, TypeVar
 
 from symshape._compat.core import Args, Argument, Func, Kwargs, OpOverload, Result, Types
@@ -60,9 +60,9 @@ class Handle:
     def __init__(self) -> None:
         self.names: list[tuple[list[int], int]] = []
 
-    def __del__(self) -> None:
+    def __del__(self, push: Callable = heapq.heappush) -> None:  # at exit, the module is gone
         for free, number in self.names:
-            heapq.heappush(free, number)
+            push(free, number)
 
 
 def between(value: Term, bounds: Interval) -> list[Condition]:

@@ -12,7 +12,7 @@ from torch.utils._pytree import tree_map
 
 import symshape
 from symshape.runtime.context import here
-from tests.support import xla_counts
+from tests.support import assert_matches_eager, xla_counts
 
 X = torch.tensor([1.0, -1, 2, 3, -4])
 
@@ -157,3 +157,12 @@ def run(op, sample, device, convert):
     if torch.is_tensor(result) and result.requires_grad and torch.is_tensor(first):
         return result, torch.autograd.grad(result.abs().sum(), first, materialize_grads=True)
     return result
+
+
+@pytest.mark.parametrize("dtype", [torch.uint8, torch.int16, torch.int32])
+def test_a_size_keeps_narrow_integers_narrow(dtype, setting):
+    def program(x):
+        rows = x[x > 1]
+        return (rows.to(dtype) + 60 * rows.shape[0]).float()
+
+    assert_matches_eager(program, torch.arange(8.0), **setting)
