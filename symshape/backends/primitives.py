@@ -77,6 +77,11 @@ def indices(length: int, device: torch.device) -> Tensor:
     return torch.arange(length, device=device)
 
 
+def for_scatter(index: Tensor) -> Tensor:
+    """XLA's partitioner aborts the process on 64-bit indices that are split unevenly."""
+    return index.int() if xla.is_spmd() and backend_of(index.device).compiles_per_shape else index
+
+
 def divide(dividend: Tensor, divisor: Tensor | int) -> Tensor:
     """Division of integers toward zero, which never passes through floats."""
     if not lacks(dividend.device, "div"):

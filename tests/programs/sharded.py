@@ -85,6 +85,14 @@ def selections_stay_split():
             torch.testing.assert_close(rows.cpu(), data[data.sum(1) > 0] * 2)
 
 
+def a_selection_from_an_uneven_split():
+    data = torch.tensor([1.0, -2, 3])
+    xs.mark_sharding(x := data.to("xla"), LINE, ("data",))
+    with symshape.track():
+        x.requires_grad_()[x > 0].square().sum().backward()
+    assert x.grad.tolist() == [2, 0, 6]
+
+
 def captured_steps_keep_annotations():
     @symshape.capture
     def step(x):
