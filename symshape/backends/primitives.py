@@ -77,9 +77,11 @@ def indices(length: int, device: torch.device) -> Tensor:
     return torch.arange(length, device=device)
 
 
-def for_scatter(index: Tensor) -> Tensor:
-    """XLA's partitioner aborts the process on 64-bit indices that are split unevenly."""
-    return index.int() if xla.is_spmd() and backend_of(index.device).compiles_per_shape else index
+def evenly_divisible(index: Tensor, fill: int) -> Tensor:
+    """A vector for a scatter. XLA's partitioner aborts or miscounts on one split unevenly."""
+    is_split = xla.is_spmd() and backend_of(index.device).compiles_per_shape
+    extra = -len(index) % xla.device_count() if is_split else 0
+    return torch.cat([index, index.new_full((extra,), fill)]) if extra else index
 
 
 def divide(dividend: Tensor, divisor: Tensor | int) -> Tensor:

@@ -151,7 +151,6 @@ def index_put(
     (first, lead), *others = found.indices.items()
     data = {dim: safe.for_reading(i.resized(i.sizes), x, dim, wraps=True) for dim, i in others}
     data[first] = safe.for_writing(expanded(lead, shared), x, first, wraps=True)
-    data = {dim: primitives.for_scatter(index) for dim, index in data.items()}
     target = safe.with_a_spare(x.like(safe.with_an_entry(x, [dim for dim, _ in others])), first)
     return x.like(
         fit(

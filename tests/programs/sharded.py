@@ -86,11 +86,12 @@ def selections_stay_split():
 
 
 def a_selection_from_an_uneven_split():
-    data = torch.tensor([1.0, -2, 3])
-    xs.mark_sharding(x := data.to("xla"), LINE, ("data",))
-    with symshape.track():
-        x.requires_grad_()[x > 0].square().sum().backward()
-    assert x.grad.tolist() == [2, 0, 6]
+    for mesh in LINE, GRID:
+        xs.mark_sharding(x := torch.tensor([1.0, -2, 3]).to("xla"), mesh, ("data",))
+        with symshape.track():
+            x.requires_grad_()[x > 0].square().sum().backward()
+            places = (x > -9).nonzero()
+        assert x.grad.tolist() == [2, 0, 6] and places.tolist() == [[0], [1], [2]]
 
 
 def captured_steps_keep_annotations():

@@ -157,6 +157,10 @@ def hardware() -> str:
     return _binding("_xla_get_runtime_devices")()[0].partition(":")[0]
 
 
+def device_count() -> int:
+    return len(_binding("_xla_get_all_runtime_devices")())
+
+
 def replica_count() -> int:
     return _binding("_xla_get_replication_devices_count")()
 

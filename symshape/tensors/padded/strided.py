@@ -128,9 +128,7 @@ class _Rows:
         table = fit(ordered.reshape(count, self.width), (count + 1, self.width))
         rows = self.rows.filled(count).reshape(-1).clamp(0, count)  # padding goes to a spare row
         value = _permuted(value, self.order).reshape(len(rows), self.width)
-        return table.index_put((primitives.for_scatter(rows),), value)[:count].reshape(
-            ordered.shape
-        )
+        return table.index_put((rows,), value)[:count].reshape(ordered.shape)
 
 
 def _gathered(base: Layout, buffer: Tensor, view: Layout, shape: tuple[int, ...]) -> Tensor:
