@@ -218,11 +218,7 @@ def set_data(func: Func, x: Tensor, value: object) -> Result:
     aliases = type(value) is Tracked or is_strideless_view(value)
     if type(x) is not Tracked and not aliases and backend_of(x.device).has_strides:
         return NotImplemented
-    if (
-        type(x) is not Tracked
-        and not aliases
-        and (x.requires_grad or type(x) is not Tensor or core.is_held_by_cpp(x))
-    ):
+    if type(x) is not Tracked and not aliases and _has_to_stay(x):
         return _set_plain_data(func, x, value)
     with untracked():
         source = tracked(value)
@@ -240,6 +236,13 @@ def set_data(func: Func, x: Tensor, value: object) -> Result:
     twin.requires_grad_(x.requires_grad).grad = x.grad if x.shape == twin.shape else None
     become(x, twin)
     return None
+
+
+def _has_to_stay(x: Tensor) -> bool:
+    """Without functionalization, torch's own setter would also write to the earlier views."""
+    if x.requires_grad or type(x) is not Tensor:
+        return True
+    return backend_of(x.device).is_functionalized and core.is_held_by_cpp(x)
 
 
 def _set_plain_data(func: Func, x: Tensor, value: Tensor) -> None:
