@@ -267,6 +267,17 @@ def test_a_checkpoint_recomputes_the_same_dropout(reentrant, inside):
 
 
 @pytest.mark.parametrize("reentrant", [True, False])
+def test_a_static_checkpoint_has_its_backward_after_the_block(reentrant):
+    x = torch.ones(32).to("xla").requires_grad_()
+    with symshape.track():
+        y = checkpoint(lambda h: F.dropout(h, 0.5), x, use_reentrant=reentrant)
+        loss = y.sum()
+        loss.item()  # so that no part of the step is pending
+    loss.as_subclass(torch.Tensor).backward()
+    assert torch.equal(x.grad.cpu(), y.detach().cpu())
+
+
+@pytest.mark.parametrize("reentrant", [True, False])
 def test_gradient_checkpointing_of_a_library_model_changes_no_gradient(reentrant):
     transformers = pytest.importorskip("transformers")
     config = transformers.BertConfig(

@@ -9,6 +9,7 @@ from collections.abc import Iterable, Iterator
 import torch
 from torch import Tensor
 
+from symshape._compat import hooks
 from symshape._compat.core import Args, Argument, Ctx, Func, Result
 from symshape._compat.hooks import hook
 from symshape.backends.xla import bindings as xla
@@ -28,12 +29,23 @@ class _Seed:
             xla.set_random_seed(seed)
 
 
-@hook("torch.utils.checkpoint", "_get_device_module")
+class _DeviceType(str):
+    """A checkpoint keeps this until its backward, which needs the hooks here even after a block."""
+
+
+@hook("torch.utils.checkpoint", "_infer_device_type")
+def device_type(func: Func, *args: Argument) -> str:
+    if (found := func(*args)) == "xla":
+        weakref.finalize(found := _DeviceType(found), hooks.retain())
+    return found
+
+
+@hook("torch.utils.checkpoint", "_get_device_module", on_any_thread=True)
 def device_module(func: Func, device: str = "cuda") -> Result:
     return _Seed if device == "xla" else func(device)
 
 
-@hook("torch.random", "fork_rng")
+@hook("torch.random", "fork_rng", on_any_thread=True)
 def fork_rng(func: Func, *args: Argument, **kwargs: Argument) -> Result:
     if kwargs.get("device_type") != "xla":
         return func(*args, **kwargs)
