@@ -63,13 +63,17 @@ def moves(base: Layout, buffer: tuple[int, ...], window: Layout) -> tuple[Move, 
     order = dense_order(base)
     if order is None:
         return None
-    cuts = _aligned(window, tuple(buffer[dim] for dim in order)), cut(window, math.prod(buffer))
+    cuts = aligned(window, tuple(buffer[dim] for dim in order)), cut(window, math.prod(buffer))
     routes = [_moves(buffer, order, found, window) for found in cuts if found]
     return min(routes, key=len, default=None)
 
 
-def _aligned(window: Layout, shape: tuple[int, ...]) -> Cut | None:
-    """The cut that only slices the dimensions that a row-major ``shape`` has already."""
+@memoised
+def aligned(window: Layout, shape: tuple[int, ...]) -> Cut | None:
+    """The cut that only slices the dimensions that a row-major ``shape`` has already.
+
+    It keeps a sharding. XLA's partitioner misplaces entries in a reshape to an uneven split.
+    """
     moving, rest = list(_moving(window)), window.offset
     slices = []
     for axis, (length, unit) in enumerate(zip(shape, dense(shape).strides)):
@@ -79,7 +83,8 @@ def _aligned(window: Layout, shape: tuple[int, ...]) -> Cut | None:
             size, step = window.sizes[dim], window.strides[dim] // unit
         if (last := first + (size - 1) * step) >= length:
             return None
-        slices.append((axis, first, last + 1, step))
+        if size != length:
+            slices.append((axis, first, last + 1, step))
     return None if moving or rest else Cut(0, shape, tuple(slices), _moving(window))
 
 
