@@ -94,6 +94,22 @@ def a_selection_from_an_uneven_split():
         assert x.grad.tolist() == [2, 0, 6] and places.tolist() == [[0], [1], [2]]
 
 
+def a_write_and_a_sort_on_an_uneven_split():
+    def step(device):
+        x = torch.arange(10.0).sin().view(2, 5).to(device)
+        if device != "cpu":
+            xs.mark_sharding(x, GRID, ("model", "data"))
+        y = x.requires_grad_() * 2
+        y[0] *= -1
+        y.sort(1).values[:, :2].sum().backward()
+        return y.detach(), x.grad
+
+    with symshape.track():
+        found = step("xla")
+        torch_xla.sync()
+    torch.testing.assert_close(found, step("cpu"), check_device=False)
+
+
 def captured_steps_keep_annotations():
     @symshape.capture
     def step(x):
