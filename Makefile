@@ -52,8 +52,9 @@ conformance: $(VENV)/.installed
 zoo: $(VENV)/.installed
 	$(BIN)/python -m tests.zoo
 
+# XLA's CPU client would keep so many graphs that a process runs out of memory mappings.
 fuzz: $(VENV)/.installed
-	SYMSHAPE_FUZZ=long $(PYTEST) tests/fuzz
+	SYMSHAPE_FUZZ=long XLA_COMPILATION_CACHE_SIZE=256 $(PYTEST) tests/fuzz
 
 # Whichever torch pip picks, with no torch_xla, and the plugin under the oldest pytest.
 $(LATEST)/.installed: pyproject.toml
