@@ -26,8 +26,8 @@ decompose_as_torch_does(aten.rot90, aten.diag_embed, aten.pixel_shuffle, aten.pi
 
 @precondition("pixel_unshuffle")
 def has_pixels(input: Tensor, downscale_factor: int) -> Iterator[bool]:
-    """Eager gives an empty tensor back in its old shape."""
-    yield input.numel() > 0
+    """Eager gives an empty tensor back in its old shape, which is right for a factor of 1."""
+    yield downscale_factor == 1 or input.numel() > 0
 
 
 @rule(aten.flip.default)

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from symshape._compat.core import Argument, Ctx, OpOverload, Result
 from symshape._compat.names import aten
+from symshape.backends import primitives
 from symshape.dispatch.registry import rule
 from symshape.ops._kit.composite import composite, needs_gradient
 from symshape.ops._kit.dtypes import (
@@ -44,7 +45,7 @@ def spread(
     centre = true_mean(x, dims, keepdim=True)
     gaps = x.like(x.data - centre).filled(0, dims)
     squares = (gaps.abs() if gaps.is_complex() else gaps).square().sum(dims, keepdim)
-    freedom = torch.as_tensor(x.count(dims), device=x.device).to(squares.dtype)
+    freedom = primitives.as_tensor(x.count(dims), x.device).to(squares.dtype)
     result = squares / (freedom - (1 if correction is None else correction)).clamp(min=0)
     result = (result.sqrt() if name.startswith("std") else result).to(x.dtype.to_real())
     sizes = reduced_sizes(x, dims, keepdim)

@@ -62,3 +62,14 @@ def test_the_other_columns_match_eager(subject, names):
 @pytest.mark.long
 def test_xla_counts_no_transfer_and_no_op_on_the_host():
     assert not _faults(Setting("xla", 0, samples=1), EVERYWHERE)
+
+
+@pytest.mark.xla
+def test_a_static_count_is_not_read_back_from_the_device():
+    assert not _faults(Setting("xla", 0, samples=2), ["var_mean"])
+
+
+def test_out_has_the_strides_that_each_factorization_gives_it():
+    names = ["cholesky", "cholesky_inverse", "cholesky_solve"]
+    found = list(outcomes(Setting("cpu", 0, samples=2, subject="variants"), names))
+    assert [(outcome.name, outcome.failures) for outcome in found] == [(n, []) for n in names]

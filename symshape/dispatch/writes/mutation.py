@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable
 
 import torch
@@ -30,7 +31,7 @@ from symshape.tensors.tensor import (
 )
 
 # They resize `out=` by itself, and copy the result into it.
-_COPYING_OUT = ("aten::_fft_", "aten::cholesky")
+_COPYING_OUT = re.compile(r"aten::(_fft_.*|cholesky|cholesky_solve)")
 
 
 class Rebind(Exception):
@@ -94,7 +95,9 @@ def run_functionally(call: Call, compute: Callable[[Call], Result]) -> Result:
                 f"result type {value.dtype} can't be cast to the desired output type {target.dtype}"
             )
         if outs and not _fits(target, value):
-            changes.append((target, _resized(target, value, info.name.startswith(_COPYING_OUT))))
+            changes.append(
+                (target, _resized(target, value, bool(_COPYING_OUT.fullmatch(info.name))))
+            )
         else:
             assign(target, unwrap(value))
     returns = core.schema(info.op).returns
