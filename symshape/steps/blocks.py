@@ -13,7 +13,7 @@ from symshape.runtime.context import current_site, here
 from symshape.runtime.log.source import Site, is_our_file
 from symshape.runtime.log.trace import Trace
 from symshape.runtime.options import Options
-from symshape.steps import unseen  # noqa: F401  (which registers its hooks)
+from symshape.steps import handlers, unseen  # noqa: F401  (which register themselves)
 from symshape.steps.auto.watcher import Watcher
 from symshape.steps.mode import StepMode
 from symshape.steps.tape import Tape

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import functools
+import itertools
 import math
 import warnings
 from typing import TypeAlias
@@ -28,6 +29,7 @@ Maker: TypeAlias = tuple[Site, str]  # the line and op that make a symbol
 
 _PATIENCE = 8  # recordings for one cause, before a warning
 _MOST_CAUSES = 64
+_serials = itertools.count(-1, -1)  # which no line has, and which unlike an id never come again
 
 
 def capture(
@@ -129,7 +131,7 @@ class Captured:
         functools.update_wrapper(self, function, updated=())
         self.capture, self._function, self._tape = capture, function, Tape()
         self._options = Options("bound", capture=capture, **options)  # type: ignore[arg-type]
-        self._site = Site(user_site().file, id(self))  # its calls come from any line
+        self._site = Site(user_site().file, next(_serials))  # its calls come from any line
 
     def __get__(self, instance: object, owner: type | None = None) -> Result:
         return self if instance is None else functools.partial(self, instance)

@@ -15,7 +15,7 @@ from symshape.ops._kit.inputs import note_loaded
 from symshape.ops._kit.true_size import plain_copy
 from symshape.runtime.context import local
 from symshape.runtime.pending import Pending
-from symshape.steps import functions, hints, mode
+from symshape.steps import functions, handlers, hints
 from symshape.steps.auto import arrivals
 from symshape.steps.mode import StepMode
 from symshape.tensors.placeholder import realize
@@ -128,7 +128,9 @@ def _backward(original: Func, tensors: Argument, *args: Argument, **kwargs: Argu
         return original(tensors, *args, **kwargs)
     names = "grad_tensors", "retain_graph", "create_graph", "grad_variables", "inputs"
     with core.without_function_mode(engine):
-        return mode.backward(engine, original, (tensors,), dict(zip(names, args)) | kwargs, None)
+        return handlers.backward(
+            engine, original, (tensors,), dict(zip(names, args)) | kwargs, None
+        )
 
 
 @hook(*autograd.APPLY, on_any_thread=True)

@@ -24,7 +24,7 @@ from tests.fuzz import programs
 from tests.fuzz.test_auto import Writer, data, outline
 
 LONG = os.environ.get("SYMSHAPE_FUZZ") == "long"
-STEPS, SHARES = 26, 8
+STEPS, SHARES = 29, 8
 
 
 @contextlib.contextmanager

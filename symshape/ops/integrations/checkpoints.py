@@ -9,9 +9,8 @@ from collections.abc import Iterable, Iterator
 import torch
 from torch import Tensor
 
-from symshape._compat import hooks
 from symshape._compat.core import Args, Argument, Ctx, Func, Result
-from symshape._compat.hooks import hook
+from symshape._compat.hooks import hook, retain
 from symshape.backends.xla import bindings as xla
 from symshape.tensors.tensor import is_dynamic
 
@@ -36,7 +35,7 @@ class _DeviceType(str):
 @hook("torch.utils.checkpoint", "_infer_device_type")
 def device_type(func: Func, *args: Argument) -> str:
     if (found := func(*args)) == "xla":
-        weakref.finalize(found := _DeviceType(found), hooks.retain())
+        weakref.finalize(found := _DeviceType(found), retain())
     return found
 
 

@@ -184,10 +184,7 @@ def write(base: Layout, buffer: Tensor, view: Layout, value: Tensor) -> Tensor:
     order, shape = dense_order(base) or (), tuple(value.shape)
     ordered = _permuted(buffer, order)
     window = _window(base, buffer, view, shape)
-    cut = window and (
-        cuts.aligned(window, tuple(ordered.shape)) or cuts.cut(window, buffer.numel())
-    )
-    if window and cut:
+    if window and (cut := cuts.aligned(window, ordered.shape) or cuts.cut(window, buffer.numel())):
         padded = Padded(value, view.sizes)
         if padded.padding() is not None:
             value = padded.filled(read(base, buffer, view))
