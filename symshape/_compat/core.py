@@ -86,6 +86,8 @@ saved_tensor_hooks = functools.partial(
     private("torch._C", "_autograd._top_saved_tensors_default_hooks"), False
 )
 current_autograd_node = private("torch._C", "_current_autograd_node")
+_is_relaid = private("torch", "_functionalize_has_metadata_mutation")
+_view_steps = private("torch._C", "_functionalization.get_view_meta_sequence")
 _from_functional = private("torch", "_from_functional_tensor")
 _replace_functional = private("torch", "_functionalize_replace")
 _commit_functional = private("torch", "_functionalize_commit_update")
@@ -134,6 +136,19 @@ class without_dispatch_mode:
 
     def __exit__(self, *exception: object) -> None:
         push_dispatch_mode(self.mode)
+
+
+def is_cut_loose(view: torch.Tensor, base: torch.Tensor) -> bool:
+    """Whether an in-place view op has changed either since the view was made.
+
+    Autograd's record of the view knows nothing of it. Only functional tensors tell.
+    """
+    if not (is_functional(view) and is_functional(base)):
+        return False
+    if _is_relaid(view) or not _is_relaid(base):
+        return _is_relaid(view)
+    steps = _view_steps(base)
+    return _view_steps(view)[: len(steps)] != steps
 
 
 def from_functional(tensor: torch.Tensor) -> torch.Tensor:

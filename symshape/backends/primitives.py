@@ -38,11 +38,6 @@ def move(tensor: Tensor, device: torch.device) -> Tensor:
     return tensor.to(device) if tensor.ndim else tensor.reshape(1).to(device).reshape(())
 
 
-def as_tensor(value: Tensor | float, device: torch.device) -> Tensor:
-    """By way of the host. A recording would have to read back a literal made on the device."""
-    return (value if isinstance(value, Tensor) else torch.tensor(value, device=CPU)).to(device)
-
-
 def download(tensor: Tensor) -> Tensor:
     """``tensor`` on the host. All pending work runs with it, so that none runs twice."""
     if tensor.dtype == torch.complex128 and lacks(tensor.device, "complex128 reads"):

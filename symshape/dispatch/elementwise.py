@@ -11,7 +11,6 @@ from symshape._compat import core
 from symshape._compat.core import Args, Argument, Kwargs, Result
 from symshape._compat.names import aten
 from symshape._compat.trees import map_values
-from symshape.backends import primitives
 from symshape.dispatch.call import Call
 from symshape.dispatch.meta import probe
 from symshape.dispatch.meta.results import allocate, finish
@@ -91,7 +90,7 @@ def _with_numbers(
     if isinstance(kwargs.get("alpha"), Tensor):
         args[1] = args[1] * kwargs.pop("alpha")
     if op.overloadpacket is aten.clamp:  # takes two numbers or two tensors
-        args = [x if x is None else primitives.as_tensor(x, where) for x in args]
+        args = [x if x is None else torch.as_tensor(x, device=where) for x in args]
     overload = core.overload_for(op, args, kwargs)
     if overload is None:
         return NotImplemented

@@ -28,10 +28,10 @@ from symshape.runtime.sizes import Size, to_term, to_terms
 from symshape.runtime.symbols import simplify
 from symshape.runtime.syncs import decide, read
 from symshape.symbolic.terms import all_of, eq, where
+from symshape.tensors import gradients
 from symshape.tensors.storage import Storage
 from symshape.tensors.tensor import (
     Tracked,
-    become,
     bind,
     format_order,
     is_strideless_view,
@@ -148,7 +148,7 @@ def _set(x: Tensor, source: Tracked) -> Tensor:
             "calls set_ on a plain tensor that requires grad, with a layout that it cannot hold.\n"
             "Assign to its .data instead."
         )
-    become(x, source)
+    gradients.replace(x, source)
     return x
 
 
@@ -234,7 +234,7 @@ def set_data(func: Func, x: Tensor, value: object) -> Result:
     if isinstance(x, torch.nn.Parameter):
         core.mark_parameter(twin)
     twin.requires_grad_(x.requires_grad).grad = x.grad if x.shape == twin.shape else None
-    become(x, twin)
+    gradients.replace(x, twin)
     return None
 
 

@@ -19,8 +19,9 @@ from symshape.dispatch.registry import function, rule
 from symshape.ops._kit.composite import composite
 from symshape.ops._kit.images import by_plane, is_channels_last, require_channels, spatial_rank
 from symshape.ops._kit.resampling import resample
+from symshape.runtime.checks import require
 from symshape.runtime.sizes import Size
-from symshape.symbolic.terms import Condition, Dim, Term
+from symshape.symbolic.terms import Condition, Dim, Term, any_of, eq
 from symshape.tensors.padded.value import Padded
 
 _UPSAMPLING = (
@@ -61,6 +62,9 @@ def upsample(op: OpOverload, x: Padded, new: Sequence[Dim], *options: Argument) 
     is_covered = x.dtype.is_floating_point or (x.dtype == torch.uint8 and "nearest" in op.name())
     if not is_covered or (x.ndim, len(new)) != (rank + 2, rank):
         return NotImplemented
+    if "_aa" in op.name():
+        is_sound = any_of(new[1] > 1, eq(new[0], 1), eq(new[0], x.sizes[2]))
+        require(is_sound, "with antialias, eager gives a result one pixel wide the wrong rows")
     return resample(op, x, x.sizes[2:], new, *_options(op, options), _takes_generic_kernel(x, new))
 
 

@@ -10,14 +10,12 @@ from torch import Tensor
 
 from symshape._compat.core import Argument, Ctx, OpOverload, Result
 from symshape._compat.names import aten
-from symshape.backends import primitives
 from symshape.dispatch.registry import rule
 from symshape.ops._kit.composite import composite, needs_gradient
 from symshape.ops._kit.dtypes import (
     in_float32,
     require_inexact,
     where_overflowing,
-    widened,
     would_overflow,
 )
 from symshape.ops._kit.reducing import Dims, reduced_dims, reduced_sizes, true_mean
@@ -45,7 +43,7 @@ def spread(
     centre = true_mean(x, dims, keepdim=True)
     gaps = x.like(x.data - centre).filled(0, dims)
     squares = (gaps.abs() if gaps.is_complex() else gaps).square().sum(dims, keepdim)
-    freedom = primitives.as_tensor(x.count(dims), x.device).to(squares.dtype)
+    freedom = torch.as_tensor(x.count(dims), device=x.device).to(squares.dtype)
     result = squares / (freedom - (1 if correction is None else correction)).clamp(min=0)
     result = (result.sqrt() if name.startswith("std") else result).to(x.dtype.to_real())
     sizes = reduced_sizes(x, dims, keepdim)
@@ -108,7 +106,6 @@ for _name in ("var", "std", "var_mean", "std_mean"):
 
 
 @composite("cov")
-@in_float32
 def cov(
     input: Tensor,
     *,
@@ -123,11 +120,11 @@ def cov(
         or not input.is_floating_point()
     ):
         return NotImplemented
+    if input.dtype == torch.float16:  # whose totals overflow
+        return in_float32(cov)(input, correction=correction)
     x = torch.atleast_2d(input)
-    x = x - x.mean(1, keepdim=True)
-    products = x @ x.T  # which autocast may narrow
-    freedom = (x.new_full((), x.shape[1]) - correction).clamp(min=0)
-    return (widened(products) / freedom).to(products.dtype).squeeze()
+    x = x - x.sum(1, keepdim=True) / x.shape[1]
+    return (x @ x.T / torch.sym_max(x.shape[1] - correction, 0)).squeeze()
 
 
 @composite("corrcoef")

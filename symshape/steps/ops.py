@@ -231,11 +231,13 @@ class OpLog(core.TorchDispatchMode):
     def _literal(self, tensor: Tensor) -> Tensor:
         if tensor.device != self.device:
             self._constants[tensor] = None
-        else:  # of which each step needs its own
-            copy = Constant(tensor.to(CPU, copy=True))
-            ref = self.bind(tensor, self.new_ref())
-            self._add(Op(aten._to_copy.default, (copy,), {"device": self.device}, ref), tensor)
-        return tensor
+            return tensor
+        # Each step needs its own. XLA may donate the original's memory, and numpy may share it.
+        kept, own = (tensor, tensor.clone()) if self.is_lazy else (tensor.clone(), tensor)
+        self._add(
+            Op(aten.clone.default, (Constant(kept),), {}, self.bind(own, self.new_ref())), own
+        )
+        return own
 
     def _note(self, op: Op, operands: list[Tensor], result: Result) -> None:
         refs, results = leaves((op.args, op.kwargs), Ref), tensors_in(result)

@@ -33,6 +33,8 @@ def replayed_view(view: Tensor, base: Tensor) -> Replayed | None:
 
 
 def _replay(view: Tensor, base: Tensor) -> Replayed | None:
+    if core.is_cut_loose(view, base):
+        return None
     with unobserved(), torch.inference_mode(False):
         blank = torch.empty(base.shape, dtype=base.dtype, device="meta")
         try:

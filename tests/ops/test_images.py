@@ -100,6 +100,18 @@ def test_the_nearest_pixel_is_rounded_as_in_eager(mode, device):
         assert_matches_eager(pick, *inputs, device=device, padding="bound", rtol=0, atol=0)
 
 
+def test_antialias_to_one_column_is_refused_where_eager_is_wrong():
+    x, mask = torch.randn(9, 1, 2, 8), torch.arange(9) < 7
+
+    def resize(x, mask, height):
+        return F.interpolate(image(x[mask]), (height, 1), mode="bilinear", antialias=True)
+
+    for height in (1, 7):
+        assert_matches_eager(resize, x, mask, height, padding="bound")
+    with pytest.raises(symshape.CheckError, match="one pixel"), symshape.track(padding="bound"):
+        resize(x, mask, 3)
+
+
 @pytest.mark.parametrize("options", [{"mode": "area"}, {"mode": "bilinear", "antialias": True}])
 def test_an_average_spreads_a_nan_no_further_than_eagers(options):
     x = torch.randn(9, 1, 2, 8)

@@ -1,5 +1,6 @@
 """Storage objects, and copies of modules whose parameters are dynamic."""
 
+import contextlib
 import gc
 import weakref
 
@@ -53,3 +54,19 @@ def test_memory_is_let_go_with_its_storage_object(x):
             assert ours() is None
     finally:
         gc.enable()
+
+
+@pytest.mark.parametrize("changed", ["the view", "the base, after", "the base, before"])
+def test_a_view_from_before_the_block_keeps_its_elements_through_t_(changed, device):
+    def program(device, block):
+        base = torch.arange(9.0).view(3, 3).to(device).clone()
+        view = (base.t_() if changed == "the base, before" else base)[1:, :2]
+        if changed != "the base, before":
+            (view if changed == "the view" else base).t_()
+        with block():
+            view[0].mul_(2)
+            return (view + 1).cpu(), view[1].cpu(), base.cpu()
+
+    torch.testing.assert_close(
+        program(device, symshape.track), program("cpu", contextlib.nullcontext)
+    )

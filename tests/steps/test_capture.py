@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 
 import symshape
+from symshape.runtime.context import here
 from tests.cases.workloads import WORKLOADS
 from tests.support import xla_counts
 
@@ -93,6 +94,15 @@ def test_an_optimizer_inside_and_a_change_of_mode(device):
         assert_same_state(model, reference)
     # The first call, the optimizer's new state, the call after an overflow, and the change of mode.
     assert (traces, symshape.explain(captured).misses) == ([1, 1, 0, 0, 1, 0, 1, 0], 1)
+
+
+def test_a_function_inherits_nothing_from_one_that_is_gone():
+    for _ in range(20):  # so that one is made where another was
+        step = symshape.capture(lambda x: x * 2)
+        with step._block():
+            assert not here().engine.program.had_accelerator
+            here().has_accelerator = True
+        del step
 
 
 def test_a_number_in_arithmetic_is_an_input_and_any_other_is_traced(device):

@@ -1,5 +1,6 @@
 """Tensors that share memory, or may."""
 
+
 import pytest
 import torch
 
@@ -57,6 +58,39 @@ def test_a_parameter_can_live_in_a_flat_buffer(x):
         torch.optim.SGD([parameter], lr=0.5).step()
     assert isinstance(parameter, torch.nn.Parameter) and parameter.storage_offset() == 4
     assert x.tolist()[3:9] == [4, 0, 0, 0, 0, 9]
+
+
+REBINDINGS = {
+    "a copy": lambda grad, flat: setattr(grad, "data", grad * 2),
+    "its transpose": lambda grad, flat: setattr(grad, "data", grad.data.t()),
+    "a flat buffer": lambda grad, flat: setattr(grad, "data", flat[4:8].view(2, 2)),
+    "a selection": lambda grad, flat: setattr(grad, "data", flat[flat > 2][:4].view(2, 2)),
+    "t_": lambda grad, flat: grad.t_(),
+    "set_": lambda grad, flat: grad.set_(flat[4:8].view(2, 2)),
+    "out": lambda grad, flat: torch.mul(flat[flat > 2][:4].view(2, 2), 3, out=grad),
+}
+
+
+@pytest.mark.parametrize("rebind", REBINDINGS.values(), ids=REBINDINGS)
+def test_a_gradient_with_other_memory_is_still_its_leafs(rebind, device):
+    def train(device, wrap):
+        leaf = torch.arange(4.0).view(2, 2).to(device).requires_grad_()
+        flat, optimizer = torch.arange(16.0).to(device), torch.optim.SGD([leaf], lr=0.1)
+
+        @wrap
+        def step():
+            optimizer.zero_grad()
+            leaf.square().sum().backward()
+            rebind(leaf.grad, flat)
+            flat.add_(0.125)
+            optimizer.step()
+
+        for _ in range(4):
+            step()
+        return leaf.detach().cpu(), leaf.grad.cpu()
+
+    found = train(device, lambda step: symshape.capture(step, strict=False))
+    torch.testing.assert_close(found, train("cpu", lambda step: step))
 
 
 def test_gradients_through_views_from_before_the_block(device):
