@@ -70,6 +70,10 @@ excluding_functionalize = functools.partial(
 with_conjugates = functools.partial(
     private("torch._C", "_SetExcludeDispatchKeyGuard"), DispatchKey.Conjugate, False
 )
+keeping_lazy_bits = functools.partial(
+    private("torch._C", "_ExcludeDispatchKeyGuard"),
+    torch._C.DispatchKeySet(DispatchKey.Conjugate).add(DispatchKey.Negative),
+)
 exclude_functionalize_from_now_on = functools.partial(
     private("torch._C", "_dispatch_tls_set_dispatch_key_excluded"), DispatchKey.Functionalize, True
 )
@@ -86,8 +90,8 @@ saved_tensor_hooks = functools.partial(
     private("torch._C", "_autograd._top_saved_tensors_default_hooks"), False
 )
 current_autograd_node = private("torch._C", "_current_autograd_node")
-_is_relaid = private("torch", "_functionalize_has_metadata_mutation")
-_view_steps = private("torch._C", "_functionalization.get_view_meta_sequence")
+view_steps = private("torch._C", "_functionalization.get_view_meta_sequence")
+apply_view_steps = private("torch._C", "_functionalization.apply_view_meta_sequence")
 _from_functional = private("torch", "_from_functional_tensor")
 _replace_functional = private("torch", "_functionalize_replace")
 _commit_functional = private("torch", "_functionalize_commit_update")
@@ -136,19 +140,6 @@ class without_dispatch_mode:
 
     def __exit__(self, *exception: object) -> None:
         push_dispatch_mode(self.mode)
-
-
-def is_cut_loose(view: torch.Tensor, base: torch.Tensor) -> bool:
-    """Whether an in-place view op has changed either since the view was made.
-
-    Autograd's record of the view knows nothing of it. Only functional tensors tell.
-    """
-    if not (is_functional(view) and is_functional(base)):
-        return False
-    if _is_relaid(view) or not _is_relaid(base):
-        return _is_relaid(view)
-    steps = _view_steps(base)
-    return _view_steps(view)[: len(steps)] != steps
 
 
 def from_functional(tensor: torch.Tensor) -> torch.Tensor:
@@ -352,6 +343,14 @@ def is_function_mode_on(mode: object) -> bool:
 def has_other_aliases(tensor: torch.Tensor) -> bool:
     """Whether any other tensor shares its memory. The storage object itself counts for one use."""
     return _storage_uses(tensor.untyped_storage()._cdata) > 2
+
+
+def hand_over_hooks(old: torch.Tensor, new: torch.Tensor, on_old: Func) -> None:
+    """After a swap, ``new`` has the tables of hooks, but C++ still calls them for ``old``."""
+    old._backward_hooks = {0: on_old}
+    for table in ("_backward_hooks", "_post_accumulate_grad_hooks"):
+        if (found := getattr(new, table)) is not None:
+            setattr(new, table, found)
 
 
 def is_held_by_cpp(tensor: torch.Tensor) -> bool:

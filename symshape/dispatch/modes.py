@@ -26,7 +26,7 @@ from symshape.runtime.context import Context, active, here, local, refusal, untr
 from symshape.runtime.numbers.symint import is_ours
 from symshape.runtime.numbers.wrappers import SymNumber
 from symshape.runtime.scope import Scope
-from symshape.tensors import gradients
+from symshape.tensors import rebinding
 from symshape.tensors.pairs import pending, settle
 from symshape.tensors.placeholder import Placeholder, realize, realize_beneath_autograd
 from symshape.tensors.tensor import GradTracked, Reentrant, Tracked, tracked
@@ -147,7 +147,7 @@ class FunctionMode(TorchFunctionMode):
                 ) from None
             with untracked():
                 is_out = any(target is out for out in outs)
-                gradients.replace(target, tracked(target) if is_out else source)
+                rebinding.replace(target, tracked(target) if is_out else source)
         return any(target is out for target, _ in rebind.changes for out in outs)
 
 

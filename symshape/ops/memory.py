@@ -28,7 +28,7 @@ from symshape.runtime.sizes import Size, to_term, to_terms
 from symshape.runtime.symbols import simplify
 from symshape.runtime.syncs import decide, read
 from symshape.symbolic.terms import all_of, eq, where
-from symshape.tensors import gradients
+from symshape.tensors import rebinding
 from symshape.tensors.storage import Storage
 from symshape.tensors.tensor import (
     Tracked,
@@ -148,7 +148,7 @@ def _set(x: Tensor, source: Tracked) -> Tensor:
             "calls set_ on a plain tensor that requires grad, with a layout that it cannot hold.\n"
             "Assign to its .data instead."
         )
-    gradients.replace(x, source)
+    rebinding.replace(x, source)
     return x
 
 
@@ -234,7 +234,7 @@ def set_data(func: Func, x: Tensor, value: object) -> Result:
     if isinstance(x, torch.nn.Parameter):
         core.mark_parameter(twin)
     twin.requires_grad_(x.requires_grad).grad = x.grad if x.shape == twin.shape else None
-    gradients.replace(x, twin)
+    rebinding.replace(x, twin)
     return None
 
 

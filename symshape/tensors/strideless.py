@@ -9,6 +9,8 @@ import torch
 from torch import Tensor
 
 from symshape._compat import core
+from symshape._compat.core import Args, Kwargs, OpOverload, Result, Types
+from symshape._compat.names import aten
 from symshape._compat.transforms import unobserved
 from symshape.layouts.layout import Layout
 
@@ -33,15 +35,33 @@ def replayed_view(view: Tensor, base: Tensor) -> Replayed | None:
 
 
 def _replay(view: Tensor, base: Tensor) -> Replayed | None:
-    if core.is_cut_loose(view, base):
-        return None
     with unobserved(), torch.inference_mode(False):
         blank = torch.empty(base.shape, dtype=base.dtype, device="meta")
         try:
-            twin = core.replay_view(view, blank)
+            twin = _made_again(view, base, blank)
         except RuntimeError:  # torch's alone: XLA made a view of a reshape that eager would copy
             return None
         if twin is None or twin.shape != view.shape:
             return None
         layout = Layout(tuple(twin.shape), twin.stride(), twin.storage_offset())
         return Replayed(layout, twin.is_conj(), twin.is_neg())
+
+
+def _made_again(view: Tensor, base: Tensor, blank: Tensor) -> Tensor | None:
+    """Functionalization's record has what autograd's lacks: a later ``t_()`` or ``.data =``."""
+    if not (core.is_functional(view) and core.is_functional(base)):
+        return core.replay_view(view, blank)
+    shared, steps = core.view_steps(base), core.view_steps(view)
+    if steps[: len(shared)] != shared:
+        return None
+    with core.keeping_lazy_bits(), _AsViews():
+        return core.apply_view_steps(blank, steps[len(shared) :])
+
+
+class _AsViews(core.TorchDispatchMode):
+    """That record has the copying form of each view op."""
+
+    def __torch_dispatch__(
+        self, op: OpOverload, types: Types, args: Args = (), kwargs: Kwargs | None = None
+    ) -> Result:
+        return aten[op.overloadpacket.__name__.removesuffix("_copy")](*args, **kwargs or {})

@@ -56,17 +56,23 @@ def test_memory_is_let_go_with_its_storage_object(x):
         gc.enable()
 
 
-@pytest.mark.parametrize("changed", ["the view", "the base, after", "the base, before"])
-def test_a_view_from_before_the_block_keeps_its_elements_through_t_(changed, device):
+CHANGES = {
+    "t_ of the view": lambda base, view: view.t_(),
+    "t_ of the base": lambda base, view: base.t_(),
+    "data of the view": lambda base, view: setattr(view, "data", base[:2, 1:]),
+    "data of the base": lambda base, view: setattr(base, "data", base.data.t()),
+}
+
+
+@pytest.mark.parametrize("change", CHANGES.values(), ids=CHANGES)
+def test_a_view_keeps_its_elements_through_a_change_before_the_block(change, device):
     def program(device, block):
         base = torch.arange(9.0).view(3, 3).to(device).clone()
-        view = (base.t_() if changed == "the base, before" else base)[1:, :2]
-        if changed != "the base, before":
-            (view if changed == "the view" else base).t_()
+        change(base, view := base[1:, :2])
+        later = base[1:]
         with block():
             view[0].mul_(2)
-            return (view + 1).cpu(), view[1].cpu(), base.cpu()
+            return [x.cpu() for x in (view + 1, view[1], later[0], base)]
 
-    torch.testing.assert_close(
-        program(device, symshape.track), program("cpu", contextlib.nullcontext)
-    )
+    wanted = program("cpu", contextlib.nullcontext)
+    torch.testing.assert_close(program(device, symshape.track), wanted)

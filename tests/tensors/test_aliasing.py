@@ -1,6 +1,5 @@
 """Tensors that share memory, or may."""
 
-
 import pytest
 import torch
 
@@ -91,6 +90,27 @@ def test_a_gradient_with_other_memory_is_still_its_leafs(rebind, device):
 
     found = train(device, lambda step: symshape.capture(step, strict=False))
     torch.testing.assert_close(found, train("cpu", lambda step: step))
+
+
+def test_a_parameter_keeps_its_hooks_with_other_memory(x):
+    parameter, seen = torch.nn.Parameter(x.new_zeros(2, 2)), []
+    handle = parameter.register_hook(lambda grad: grad * 10)
+    parameter.register_post_accumulate_grad_hook(lambda leaf: seen.append(leaf.grad.sum().item()))
+    with track():
+        parameter.data = x[x > 2][:4].view(2, 2)
+        parameter.sum().backward()
+        handle.remove()
+        parameter.sum().backward()
+    assert seen == [40, 44]
+
+
+@pytest.mark.parametrize("rebound", [0, 1], ids=["the leaf", "what was saved"])
+def test_a_graph_from_before_a_rebinding_raises(x, rebound):
+    operands = torch.nn.Parameter(x.new_zeros(4)), x.new_ones(4)
+    with pytest.raises(RuntimeError, match=r"was rebound|modified by an inplace"), track():
+        loss = torch.mul(*operands).sum()
+        operands[rebound].data = x[x > 2][:4]
+        loss.backward()
 
 
 def test_gradients_through_views_from_before_the_block(device):
