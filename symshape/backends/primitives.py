@@ -77,18 +77,6 @@ def indices(length: int, device: torch.device) -> Tensor:
     return torch.arange(length, device=device)
 
 
-def evenly_divisible(x: Tensor, fill: int) -> Tensor:
-    """For a scatter, since XLA's partitioner aborts or miscounts on one that is split unevenly.
-
-    A dimension far shorter than the count of devices is taken not to be split.
-    """
-    is_split = xla.is_spmd() and backend_of(x.device).compiles_per_shape
-    for dim, size in enumerate(x.shape if is_split else ()):
-        if 0 < (extra := -size % xla.device_count()) <= 3 * size:
-            x = torch.cat([x, x.new_full((*x.shape[:dim], extra, *x.shape[dim + 1 :]), fill)], dim)
-    return x
-
-
 def divide(dividend: Tensor, divisor: Tensor | int) -> Tensor:
     """Division of integers toward zero, which never passes through floats."""
     if not lacks(dividend.device, "div"):

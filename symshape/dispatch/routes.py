@@ -12,6 +12,8 @@ from symshape._compat import core
 from symshape._compat.core import Args, Func, Kwargs, OpOverload, Result
 from symshape._compat.names import Unavailable
 from symshape._compat.trees import leaves, tensors_in
+from symshape.backends.xla import bindings as xla
+from symshape.backends.xla import partitioning
 from symshape.dispatch import elementwise, fallback, mirrors, on_host, rules
 from symshape.dispatch.call import Call
 from symshape.dispatch.interop import sparse
@@ -127,7 +129,15 @@ def _take_first_route(call: Call) -> Result:
     if not call.needs_rule:
         for always in REGISTRY[call.info.functional or call.info].always:
             call.needs_rule = call.needs_rule or always(call)
-    for applies, run in entry.routes:
+    is_sharded = call.backend.compiles_per_shape and xla.is_spmd()
+    if is_sharded and (call.needs_rule or partitioning.padder_of(call.info.op)):
+        with partitioning.even_scatters():
+            return _try_each(entry.routes, call)
+    return _try_each(entry.routes, call)
+
+
+def _try_each(routes: list[Route], call: Call) -> Result:
+    for applies, run in routes:
         if applies is unconditionally or applies(call):
             try:
                 result = run(call)

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from symshape._compat.core import Argument, OpOverload
 from symshape._compat.names import aten
-from symshape.backends.primitives import evenly_divisible, floor_divide
+from symshape.backends.primitives import floor_divide
 from symshape.backends.traits import lacks
 from symshape.backends.xla import computations
 from symshape.dispatch.call import Call
@@ -86,20 +86,15 @@ def gather(op: OpOverload, x: Padded, dim: int, index: Padded, **options: Argume
 _IDENTITIES = {"amax": lowest, "amin": highest, "prod": lambda _: 1}
 
 
-def _own_scatter(x: Tensor, dim: int, index: Tensor, source: Tensor, reduce: str) -> Tensor:
-    index, source = evenly_divisible(index, -1), evenly_divisible(source, 0)
-    return computations.scatter(x, dim, index, source, reduce)
-
-
 def _scatter_reduce(
     x: Tensor, dim: int, index: Tensor, source: Tensor, reduce: str, include_self: bool = True
 ) -> Tensor:
     """For a device that lacks it, of whose own scatters only ``scatter_add`` is safe."""
     if not include_self:
         identity = _IDENTITIES.get(reduce, lambda _: 0)(x.dtype)
-        x = _own_scatter(x, dim, index, torch.full_like(source, identity), "assign")
+        x = computations.scatter(x, dim, index, torch.full_like(source, identity), "assign")
     if reduce not in ("sum", "mean"):
-        return _own_scatter(x, dim, index, source, reduce)
+        return computations.scatter(x, dim, index, source, reduce)
     totals = x.scatter_add(dim, index, source)
     if reduce == "sum":
         return totals

@@ -6,6 +6,7 @@ import sys
 import tempfile
 
 import torch
+import torch.nn.functional as F
 import torch_xla
 import torch_xla.distributed.spmd as xs
 from torch import nn
@@ -18,6 +19,7 @@ from tests.cases import sharded
 from tests.cases.loops import built, steps, tiny_text_config
 from tests.cases.sharded import assert_split, network, update
 
+aten = torch.ops.aten
 torch_xla.runtime.use_spmd()
 torch_xla.device()
 LINE, GRID = xs.Mesh(range(4), (4,), ("data",)), xs.Mesh(range(4), (2, 2), ("data", "model"))
@@ -108,6 +110,51 @@ def a_write_and_a_sort_on_an_uneven_split():
         found = step("xla")
         torch_xla.sync()
     torch.testing.assert_close(found, step("cpu"), check_device=False)
+
+
+def _gradient(function, x):
+    return torch.autograd.grad(function(x := (x * 1).requires_grad_()).square().sum(), x)[0]
+
+
+def _rows(i, x):
+    return i[x[:, 0] > -0.5], x[x[:, 0] > -0.5]
+
+
+SCATTERS = [
+    lambda i, x: _gradient(lambda w: F.embedding(i, w) * x[..., None], x.new_ones(7, 2)),
+    lambda i, x: _gradient(lambda w: w[i[:, 0]] * x, x.new_ones(7, 3)),
+    lambda i, x: _gradient(lambda y: y.gather(1, i % 3), x),
+    lambda i, x: i[:, 0].unique(return_inverse=True, return_counts=True),
+    lambda i, x: i[:, 0].bincount(),
+    lambda i, x: x.new_zeros(7, 3).index_add(0, i[:, 0], x, alpha=2),
+    lambda i, x: x.new_zeros(7, 3).index_fill(0, i[:, 0], 2),
+    lambda i, x: x.new_zeros(7, 3).scatter_add(0, i[:, :2], x),
+    lambda i, x: x.new_zeros(7, 3).scatter_add_(0, i, x).index_add_(0, i[:, 1], x),
+    lambda i, x: x.new_zeros(7, 3).index_put_((i[:, 0],), x, accumulate=True),
+    lambda i, x: x.new_zeros(7, 3).scatter_reduce(0, i, x, "amax"),
+    lambda i, x: x.new_zeros(7, 3).index_put((i[:, 0] - 7,), x, accumulate=True),
+    lambda i, x: x.new_zeros(7, 7).index_put((i[:, :1], i), x[0], accumulate=True),
+    lambda i, x: aten.index_put(x.new_zeros(2, 7, 3), (None, i[:, 0]), x, True),
+    lambda i, x: aten.index_put(x.new_zeros(7, 3, 7), (i[:, 0], None, i[:, 1]), x, True),
+]
+
+
+def scatters_on_an_uneven_split():
+    """Anomaly detection keeps the calls from being recorded."""
+
+    def step(i, x):
+        return [scatter(*given) for given in ((i, x), _rows(i, x)) for scatter in SCATTERS]
+
+    for rows, is_plain in ((5, False), (6, True)):
+        torch.manual_seed(rows)
+        inputs = torch.randint(7, (rows, 3)), torch.randn(rows, 3)
+        moved = [x.to("xla") for x in inputs]
+        for x in moved:
+            xs.mark_sharding(x, LINE, ("data", None))
+        with torch.autograd.set_detect_anomaly(is_plain, check_nan=False), symshape.track():
+            found = step(*moved)
+            torch_xla.sync()
+        torch.testing.assert_close(symshape.materialize(found), step(*inputs), check_device=False)
 
 
 def captured_steps_keep_annotations():

@@ -27,7 +27,8 @@ def run(*words, folder=ROOT, devices=4):
     "names",
     [
         "loops selections_stay_split captured_steps_keep_annotations weights_are_donated "
-        "a_selection_from_an_uneven_split a_write_and_a_sort_on_an_uneven_split",
+        "a_selection_from_an_uneven_split a_write_and_a_sort_on_an_uneven_split "
+        "scatters_on_an_uneven_split",
         pytest.param("a_checkpoint_loads_without_a_block trainer", marks=pytest.mark.long),
     ],
 )

@@ -81,11 +81,13 @@ divide = define("divide(Tensor a, Tensor b) -> Tensor", lambda a, b: run(_divide
 
 _COMBINE: dict[str, Func] = {
     "assign": lambda old, new: new,
+    "sum": operator.add,
     "prod": operator.mul,
     "amax": lambda old, new: ((new > old) | (new != new)).select(new, old),  # max may drop a NaN
     "amin": lambda old, new: ((new < old) | (new != new)).select(new, old),
 }
-_COMBINE_BOOLEANS = _COMBINE | {"prod": operator.and_, "amax": operator.or_, "amin": operator.and_}
+_COMBINE_BOOLEANS = _COMBINE | dict.fromkeys(("sum", "amax"), operator.or_)
+_COMBINE_BOOLEANS |= dict.fromkeys(("prod", "amin"), operator.and_)
 
 
 def _scatter(x: Op, index: Op, source: Op, dim: int, reduce: str) -> Op:

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from symshape.backends.primitives import divide, evenly_divisible
+from symshape.backends.primitives import divide
 from symshape.backends.traits import backend_of
 
 
@@ -24,7 +24,7 @@ def positions(running_count: Tensor, capacity: int) -> Tensor:
     """
     if not len(running_count):
         return running_count.new_zeros(capacity)
-    bins = evenly_divisible(running_count.clamp(max=capacity), capacity)
+    bins = running_count.clamp(max=capacity)
     histogram = running_count.new_zeros(capacity + 1).index_add(0, bins, torch.ones_like(bins))
     return running_total(histogram[:capacity]).clamp(max=len(running_count) - 1)
 
