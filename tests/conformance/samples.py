@@ -72,6 +72,10 @@ class Case:
         return mask.to(device), tree_map(fresh, arguments)
 
     @property
+    def ends_in_a_layer_norm(self):
+        return "Transformer" in str(getattr(self.op, "name", self.op))
+
+    @property
     def normalizes(self):
         """The gradients of such an op are small differences of terms near 1."""
         return any(word in str(getattr(self.op, "name", self.op)).lower() for word in _NORMS)

@@ -38,16 +38,16 @@ def _xla_reads():
     return reads
 
 
-def _score(r):
+def _score(r, is_normed):
     """After a layer norm, the sums of ``r`` and of its square are constants."""
-    return (r + r * r / 2 + r * r * r / 6).sum().real
+    return (r + r * r / 2 + r * r * r / 6 if is_normed else r + r * r / 2).sum().real
 
 
-def _gradients(results, leaves, order):
+def _gradients(results, leaves, order, is_normed):
     """Each derivative is that of a score of the one before."""
     for left in reversed(range(order)):
         tensors = [r for r in results if torch.is_tensor(r) and r.requires_grad]
-        scores = [_score(r) for r in tensors if r.layout == torch.strided]
+        scores = [_score(r, is_normed) for r in tensors if r.layout == torch.strided]
         if not (scores and leaves):
             # A first derivative that is constant may or may not be part of the graph.
             return [torch.zeros_like(x) for x in leaves] if left < order - 1 else ()
@@ -85,7 +85,9 @@ class Run:
             self._note_syncs("forward", None)
             results = tree_leaves(case.run(mask, arguments))
             self._note_syncs("forward", trace)
-            gradients = _gradients(results, case.leaves(arguments), order)
+            gradients = _gradients(
+                results, case.leaves(arguments), order, case.ends_in_a_layer_norm
+            )
             self._note_syncs("backward", trace)
             layouts = [
                 (list(r.shape), list(r.stride()), r.storage_offset())
