@@ -1,4 +1,4 @@
-"""Greedy ``generate`` on prompts of new lengths: stock, with a static cache, and ``auto``."""
+"""Greedy ``generate`` on prompts with a long tail: stock, with a static cache, and ``auto``."""
 
 import copy
 
@@ -7,15 +7,15 @@ import torch.nn.functional as F
 from torch import Tensor
 
 import symshape
-from benchmarks.llama import make_model
+from benchmarks.llama import lengths, make_model, power_of_two
 from benchmarks.measuring import Ratio, Times, finish, print_table
 
-LONGEST_PROMPT, NEW_TOKENS = 48, 16
-WARM_UP, LENGTHS = (33, 48, 40), (35, 45, 38, 47, 42, 36, 44, 39, 41)
-STOCK_TOKENS = 3  # it compiles for each, so a few tell its speed
+PROMPTS, WARM_UP, NEW_TOKENS = 50, 25, 16
+STOCK_PROMPTS, STOCK_TOKENS = 3, 3  # it compiles for each, so a few tell its speed
+BY_HAND, OURS = "static cache, padded prompt", "track, auto"
 
 
-def run() -> dict[str, Ratio]:
+def run() -> dict[str, Ratio | float]:
     on_host = make_model().eval()
     model = copy.deepcopy(on_host).to("xla")
 
@@ -27,7 +27,7 @@ def run() -> dict[str, Ratio]:
         return generate(prompt, torch.ones_like(prompt), STOCK_TOKENS)
 
     def static(prompt: Tensor) -> Tensor:
-        left = LONGEST_PROMPT - prompt.shape[1], 0
+        left = power_of_two(prompt.shape[1]) - prompt.shape[1], 0
         mask = F.pad(torch.ones_like(prompt), left)
         options = {"cache_implementation": "static", "disable_compile": True}
         return generate(F.pad(prompt, left), mask, NEW_TOKENS, **options)
@@ -36,24 +36,31 @@ def run() -> dict[str, Ratio]:
         with symshape.track(auto=True):
             return generate(prompt, torch.ones_like(prompt), NEW_TOKENS)
 
-    ways = {"stock": stock, "static cache, padded prompt": static, "track, auto": auto}
-    times, speeds = {name: Times() for name in ways}, {name: [] for name in ways}
-    for length in (*WARM_UP, *LENGTHS):
-        prompt = torch.randint(1, 256, (1, length), generator=torch.manual_seed(length))
+    ways = {"stock": stock, BY_HAND: static, OURS: auto}
+    times, speeds = {name: Times() for name in ways}, {name: {} for name in ways}
+    for at, length in enumerate(lengths(PROMPTS)):
+        prompt = torch.randint(1, 256, (1, length), generator=torch.manual_seed(at))
         wanted = on_host.generate(prompt, max_new_tokens=NEW_TOKENS)[:, length:]
         for name, way in ways.items():
-            if length in WARM_UP and way is stock:  # which no warming helps
+            if way is stock and at < PROMPTS - STOCK_PROMPTS:
                 continue
-            with (Times() if length in WARM_UP else times[name]).measuring():
+            before = times[name].compiles
+            with times[name].measuring():
                 tokens = way(prompt)
                 finish()
             assert torch.equal(tokens, wanted[:, : tokens.shape[1]]), name
-            if length in LENGTHS:
-                speeds[name].append(tokens.shape[1] / times[name].samples[-1])
-    rows = [(name, Ratio.median(speeds[name]), times[name].compiles) for name in ways]
-    print_table(("generate", "tokens a second", "compiles in warm prompts"), rows)
-    ours = speeds.pop("track, auto")
+            if way is stock or (at >= WARM_UP and times[name].compiles == before):
+                speeds[name][at] = tokens.shape[1] / times[name].samples[-1]
+    totals = {name: sum(times[name].samples) for name in (BY_HAND, OURS)}
+    rows = [
+        (name, Ratio.median(speeds[name].values()), times[name].compiles, totals.get(name, ""))
+        for name in ways
+    ]
+    print_table(("generate", "tokens a second", "compiles", "whole job, seconds"), rows)
+    ours = speeds.pop(OURS)
     return {
-        f"generate: track, auto / {name}": Ratio.median(b / a for a, b in zip(ours, others))
+        f"generate: {OURS} / {name}": Ratio.median(
+            others[at] / ours[at] for at in ours.keys() & others.keys()
+        )
         for name, others in speeds.items()
-    }
+    } | {"generate: whole job": totals[OURS] / totals[BY_HAND]}

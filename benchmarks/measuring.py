@@ -50,6 +50,10 @@ def figure(number: float) -> str:
     return f"{number:,.0f}" if number >= 100 else f"{number:.3g}"
 
 
+def beside(by_hand: float, ours: float) -> str:
+    return f"{figure(ours)} (by hand {figure(by_hand)})"
+
+
 class Ratio(NamedTuple):
     """A figure, and the range of those that it sums up."""
 

@@ -37,7 +37,7 @@ def _two_steps(name: str) -> float:
     start = time.perf_counter()
     for seed in range(2):
         with BLOCKS[name]():
-            train(llama.declared(llama.make_batch(seed)))
+            train(llama.declared(llama.make_batch(seed, 2, 17 + 7 * seed)))
         finish()
     return time.perf_counter() - start
 
