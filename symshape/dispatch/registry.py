@@ -111,6 +111,11 @@ def intercept(*ops: Argument) -> Callable[[H], H]:
     return _adder([REGISTRY[info_of(op)] for op in overloads(*ops)], "intercept")
 
 
+def by_rows(*ops: Argument) -> Callable[[H], H]:
+    """As ``intercept``, for calls in which some tensor is a flattened stack."""
+    return _adder(_functional(ops), "by rows")
+
+
 def decomposition(*ops: Argument, always: Test | None = None) -> Callable[[H], H]:
     """``f(*args, **kwargs)`` in ordinary torch code."""
     return _adder(_functional(ops), "decomposition", always)

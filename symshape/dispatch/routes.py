@@ -14,7 +14,7 @@ from symshape._compat.names import Unavailable
 from symshape._compat.trees import leaves, tensors_in
 from symshape.backends.xla import bindings as xla
 from symshape.backends.xla import partitioning
-from symshape.dispatch import elementwise, fallback, mirrors, on_host, rules
+from symshape.dispatch import elementwise, fallback, mirrors, on_host, rules, stacks
 from symshape.dispatch.call import Call
 from symshape.dispatch.interop import sparse
 from symshape.dispatch.meta.results import track_gradients
@@ -29,7 +29,7 @@ from symshape.runtime.sizes import to_term
 from symshape.runtime.syncs import note_accelerator
 from symshape.symbolic import terms
 from symshape.tensors import known, may_alias
-from symshape.tensors.tensor import fills_its_memory
+from symshape.tensors.tensor import Tracked, fills_its_memory
 
 
 class _Route(NamedTuple):
@@ -41,6 +41,17 @@ class _Route(NamedTuple):
 
 def _intercept(handler: Func, call: Call) -> Result:
     return handler(call.info.op, *call.args, **call.kwargs)
+
+
+def _has_a_stack(call: Call) -> bool:
+    """A rule of the program's is to see the sizes that the program does."""
+    if not call.dynamic or "user's rule" in REGISTRY[call.info].handlers:
+        return False
+    return any(x._layout is not x._storage.base_layout for x in call.tensors if type(x) is Tracked)
+
+
+def _is_plainly_pointwise(info: OpInfo) -> bool:
+    return info.is_pointwise and not (info.outs or info.is_composite or info.depends_on_data)
 
 
 def _is_ours(call: Call) -> bool:
@@ -83,6 +94,8 @@ _writes = operator.attrgetter("written")
 
 # The first route that suits the op, applies to the call and does not decline is taken.
 _ROUTES = (
+    _Route("by rows", _has_a_stack, _intercept),
+    _Route("pointwise, by rows", _has_a_stack, stacks.run_pointwise, _is_plainly_pointwise),
     _Route("intercept", unconditionally, _intercept),
     _Route("composite", _is_ours, _composite, lambda info: info.is_composite),
     _Route("refusing overlap", operator.attrgetter("tracked"), overlap.refuse, _writes),
@@ -130,8 +143,8 @@ def _take_first_route(call: Call) -> Result:
         for always in REGISTRY[call.info.functional or call.info].always:
             call.needs_rule = call.needs_rule or always(call)
     is_sharded = call.backend.compiles_per_shape and xla.is_spmd()
-    if is_sharded and (call.needs_rule or partitioning.padder_of(call.info.op)):
-        with partitioning.even_scatters():
+    if is_sharded and (call.needs_rule or partitioning.rewrite_of(call.info.op)):
+        with partitioning.rewriting():
             return _try_each(entry.routes, call)
     return _try_each(entry.routes, call)
 

@@ -16,7 +16,7 @@ from symshape.symbolic.terms import Dim, Term, memoised
 
 @memoised
 def blocks(base: Layout) -> tuple[tuple[int, ...], ...]:
-    """Home's dimensions in storage order, grouped into blocks."""
+    """The base layout's dimensions in storage order, grouped into blocks."""
     order = dense_order(base)
     assert order is not None
     found: list[list[int]] = [[]]

@@ -50,6 +50,7 @@ from symshape.ops import (  # noqa: F401
     sequences,
     sorting,
     splitting,
+    stacks,
     static,
     statistics,
     subscripts,

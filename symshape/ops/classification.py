@@ -10,6 +10,7 @@ from symshape._compat.names import aten
 from symshape.backends import primitives
 from symshape.backends.traits import backend_of
 from symshape.dispatch.call import Call
+from symshape.dispatch.meta.results import Ordered
 from symshape.dispatch.registry import rule
 from symshape.ops._kit.composite import composite
 from symshape.ops._kit.dtypes import where_overflowing, widened, would_overflow
@@ -17,26 +18,34 @@ from symshape.ops._kit.reducing import MEAN, NONE, reduced
 from symshape.runtime.checks import require, require_all
 from symshape.tensors.padded import indices as safe
 from symshape.tensors.padded.broadcast import agree
-from symshape.tensors.padded.value import Padded, along
+from symshape.tensors.padded.value import Padded, along, replaced
 from symshape.tensors.tensor import is_dynamic
 
 
-def _with_ignored_padding(x: Padded, target: Padded, weight: Padded | None, ignore: int) -> Result:
+def _class_dim(op: OpOverload, x: Padded) -> int:
+    """It is the last for a stack of rows."""
+    return 1 if "2d" in op.name() else x.ndim - 1
+
+
+def _with_ignored_padding(
+    x: Padded, dim: int, target: Padded, weight: Padded | None, ignore: int
+) -> Result:
     """Padded targets become ignored ones, which eager leaves out of the sum and of the count."""
     if x.ndim != target.ndim + 1 or x.ndim < 2:
         return None
     shared = [
         agree(*pair, message="input and target must match")
-        for pair in zip((x.sizes[0], *x.sizes[2:]), target.sizes)
+        for pair in zip(replaced(x.sizes, dim), target.sizes)
     ]
-    classes = x.sizes[1] if weight is None else agree(x.sizes[1], weight.sizes[0])
-    x, target = x.resized((shared[0], classes, *shared[1:])), target.resized(shared)
-    if target.dtype == torch.uint8 and x.ndim == 2:  # the one other dtype that eager takes
+    classes = x.sizes[dim] if weight is None else agree(x.sizes[dim], weight.sizes[0])
+    x, target = x.resized((*shared[:dim], classes, *shared[dim:])), target.resized(shared)
+    if target.dtype == torch.uint8 and dim == x.ndim - 1:  # the one other dtype that eager takes
         target = target.like(target.data.long())
     labels = target.filled(ignore)
-    if x.dynamic(1) and not backend_of(x.device).clamps_indices:
+    if x.dynamic(dim) and not backend_of(x.device).clamps_indices:
         # So that the device still rejects a class that is padding.
-        labels = labels.masked_fill((labels >= x.count([1])) & (labels != ignore), x.data.shape[1])
+        is_padding = (labels >= x.count([dim])) & (labels != ignore)
+        labels = labels.masked_fill(is_padding, x.data.shape[dim])
     return x, target.like(labels), weight and weight.resized((classes,)).filled(0)
 
 
@@ -44,7 +53,7 @@ def _with_ignored_padding(x: Padded, target: Padded, weight: Padded | None, igno
 def nll_loss_forward(
     op: OpOverload, x: Padded, target: Padded, weight: Padded | None, reduction: int, ignore: int
 ) -> Result:
-    found = _with_ignored_padding(x, target, weight, ignore)
+    found = _with_ignored_padding(x, dim := _class_dim(op, x), target, weight, ignore)
     if found is None:
         return NotImplemented
     x, target, weight = found
@@ -52,10 +61,10 @@ def nll_loss_forward(
     ignored = target.data == ignore
     labels = target.data.masked_fill(ignored, 0)
     scale = (~ignored).to(x.dtype) if weight is None else weight[labels].masked_fill(ignored, 0)
-    picked = safe.gather(safe.with_an_entry(x, [1]), 1, labels.unsqueeze(1)).squeeze(1)
+    picked = safe.gather(safe.with_an_entry(x, [dim]), dim, labels.unsqueeze(dim)).squeeze(dim)
     losses = (-picked * scale).masked_fill(ignored, 0)
     if reduction == NONE:
-        return target.like(losses), scale.new_zeros(())
+        return Ordered(target.like(losses), range(target.ndim)), scale.new_zeros(())
     total, count = widened(losses).sum(), widened(scale).sum()
     return (total / count if reduction == MEAN else total).to(x.dtype), count.to(x.dtype)
 
@@ -75,7 +84,7 @@ def nll_loss_backward(
     ignore: int,
     count: Padded,
 ) -> Padded:
-    found = _with_ignored_padding(x, target, weight, ignore)
+    found = _with_ignored_padding(x, dim := _class_dim(op, x), target, weight, ignore)
     if found is None:
         return NotImplemented
     x, target, weight = found
@@ -86,9 +95,10 @@ def nll_loss_backward(
         total = (~ignored if weights is None else weights.masked_fill(ignored, 0)).float().sum()
     scale = -widened(scale) / total if reduction == MEAN else -scale
     scale = (scale if weights is None else scale * widened(weights)).to(x.dtype)
-    classes = along(primitives.indices(x.data.shape[1], x.device), 1, x.ndim)
-    scale = scale.expand(ignored.shape).masked_fill(ignored, 0).unsqueeze(1)
-    return x.like(scale.expand(x.data.shape).masked_fill(classes != target.data.unsqueeze(1), 0))
+    classes = along(primitives.indices(x.data.shape[dim], x.device), dim, x.ndim)
+    scale = scale.expand(ignored.shape).masked_fill(ignored, 0).unsqueeze(dim)
+    result = scale.expand(x.data.shape).masked_fill(classes != target.data.unsqueeze(dim), 0)
+    return Ordered(x.like(result), range(x.ndim))
 
 
 def _needs_ours(x: Tensor) -> bool:

@@ -319,6 +319,48 @@ def one_row_program(rng):
     return w, 1
 
 
+def by_rows(w):
+    rng, (name, x), (other, _) = w.rng, w.pick(), w.pick()
+    if x.dim() != 2 or w.is_degenerate(x):
+        return
+    width, dim, small = x.shape[1], rng.randrange(-2, 2), f"({name} / 16).sin()"
+    ramp, labels = f"torch.arange({width}.0, device=device)", f"{name}[:, 0].long() % {width}"
+    matrix = f"(leaf.flatten()[:2] * {ramp}[:, None]).cos()"
+    reduction = rng.choice(["none", "sum", "mean"])
+    options = [
+        f"{small}.{rng.choice(['softmax', 'log_softmax'])}({dim})",
+        f"{name}.mean({dim}, keepdim=True)",
+        f"{name} * {ramp} - {other}",
+        f"{name}.double().masked_fill({name} > 3, 1).float()",
+        f"{small} @ {matrix}",
+        f"{small}.T.mm(({other} / 16).sin())",
+        f"torch.addmm(leaf.flatten()[:2], {small}, {matrix})",
+        f"torch.nn.functional.linear({small}, {matrix}.T.contiguous())",
+        f"torch.layer_norm({small}, [{width}], {matrix}[:, 0], eps=0.1)",
+        f"torch.nn.functional.cross_entropy({small}, {labels}, reduction='{reduction}')",
+    ]
+    if rng.random() < 0.2:
+        w.emit(
+            f"{name}.{rng.choice(['add_', 'sub_'])}({rng.choice([ramp, other + '.detach() * 1'])})"
+        )
+    else:
+        w.define(rng.choice(options))
+
+
+def stack_program(rng):
+    """Work on the rows of a stack that was flattened across a dynamic dimension."""
+    w = Writer(rng)
+    w.base([rng.randint(2, 4) for _ in range(rng.randint(3, 4))])
+    _differentiate(w)
+    w.dynamic, rank = True, w.scope["t0"].dim()
+    for dim in {1, rng.randrange(rank)}:
+        flags = [at < 2 or rng.random() < 0.5 for at in range(w.scope["t0"].shape[dim])]
+        w.define(f"{w.names[-1]}[{':, ' * dim}torch.tensor({flags}, device=device)].contiguous()")
+    w.define(f"{w.names[-1]}.flatten(0, {rng.randint(1, rank - 2)}).flatten(1)")
+    w.define(f"{w.names[-1]} + 1")
+    return _steps(w, [*[by_rows] * 6, view, write, compute], differentiable=True)
+
+
 def window_program(rng):
     """Results on windows one step apart, whose order of strides turns on how many there are."""
     w = Writer(rng)

@@ -130,6 +130,8 @@ def check(writer, early, device, padding):
         pytest.param(programs.whole_program, "xla", 25, 500, marks=pytest.mark.xla),
         (programs.one_row_program, "cpu", 100, 3000),
         pytest.param(programs.one_row_program, "xla", 8, 200, marks=pytest.mark.xla),
+        (programs.stack_program, "cpu", 100, 3000),
+        pytest.param(programs.stack_program, "xla", 8, 200, marks=pytest.mark.xla),
         (programs.window_program, "cpu", 100, 3000),
         pytest.param(programs.window_program, "xla", 8, 200, marks=pytest.mark.xla),
     ],

@@ -1,9 +1,15 @@
 """Programs over four devices: ``CPU_NUM_DEVICES=4 python -m tests.programs.sharded NAME...``."""
 
+import contextlib
+import copy
+import json
+import math
+import os
 import random
 import re
 import sys
 import tempfile
+from pathlib import Path
 
 import torch
 import torch.nn.functional as F
@@ -251,6 +257,40 @@ def _llama_under_trainer(device, report):
 
 def trainer():
     follows_eager_and_settles(_llama_under_trainer)
+
+
+def _gathered(model, block, lengths):
+    """The entries that the last step gathers or exchanges, by XLA's dump of its final graph."""
+    model = copy.deepcopy(model).to("xla")
+    for weight in model.parameters():
+        xs.mark_sharding(weight, LINE, ("data", *[None] * (weight.dim() - 1)))
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    with block:
+        for length in lengths:
+            xs.mark_sharding(ids := torch.randint(100, (8, length)).to("xla"), LINE, ("data", None))
+            model(ids, labels=ids).loss.backward()
+            optimizer.step()
+            optimizer.zero_grad()
+            torch_xla.sync(wait=True)
+    folder = Path(re.search(r"--xla_dump_to=(\S+)", os.environ["XLA_FLAGS"])[1])
+    graph = max(folder.glob("*cpu_after_optimizations.txt")).read_text()
+    results = re.findall(r"= (.*) (?:all-gather|all-to-all)\(", graph)
+    return sum(math.prod(json.loads(n)) for n in re.findall(r"\[[\d,]*]", "".join(results)))
+
+
+def nothing_more_is_gathered_than_by_hand():
+    import transformers as T
+
+    sizes = {"vocab_size": 100, "hidden_size": 32, "num_hidden_layers": 1, "num_attention_heads": 4}
+    for model in (
+        T.LlamaForCausalLM(tiny_text_config(T.LlamaConfig)),
+        T.GPT2LMHeadModel(T.GPT2Config(**sizes)),
+        T.OPTForCausalLM(T.OPTConfig(**sizes, ffn_dim=48)),
+        T.BertForMaskedLM(T.BertConfig(**sizes, intermediate_size=48)),
+    ):
+        by_hand = _gathered(model.eval(), contextlib.nullcontext(), [32])
+        ours = _gathered(model, symshape.track(auto=True), [32, 29])
+        assert 0 < ours <= by_hand, (type(model), ours, by_hand)
 
 
 def fuzz(seeds):

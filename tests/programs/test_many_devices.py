@@ -36,6 +36,13 @@ def test_sharded_programs(names):
     run("tests.programs.sharded", *names.split())
 
 
+@pytest.mark.xla
+@pytest.mark.long
+def test_a_language_model_gathers_no_more_than_when_padded_by_hand(tmp_path, monkeypatch):
+    monkeypatch.setenv("XLA_FLAGS", f"--xla_dump_to={tmp_path}")
+    run("tests.programs.sharded", "nothing_more_is_gathered_than_by_hand")
+
+
 def test_ranks_on_gloo():
     run("tests.programs.ranks", "by_hand", "exchanges", "one_rank_in_a_block", "ddp", "fsdp")
 

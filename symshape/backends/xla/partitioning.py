@@ -1,6 +1,11 @@
-"""Scatters under SPMD, where XLA aborts or miscounts if their indices are split unevenly.
+"""Ops that have to be put another way under SPMD, for the sake of XLA's partitioner.
 
-The indices are padded to a multiple of the count of devices, with entries that are out of range.
+It aborts or miscounts if a scatter's indices are split unevenly, so they are padded to a multiple
+of the count of devices, with entries that are out of range.
+
+It passes a sharding through a broadcast only as a last resort, and torch_xla broadcasts every
+operand of a selection if one needs it. Masked activations would then be split as the weights are,
+and gathered at each layer. So the smaller operands are expanded beforehand.
 """
 
 from __future__ import annotations
@@ -13,6 +18,7 @@ from torch import Tensor
 
 from symshape._compat import core
 from symshape._compat.core import Args, Argument, Func, Kwargs, OpOverload, Result, Types
+from symshape._compat.names import aten
 from symshape._compat.trees import tensors_in
 from symshape.backends.xla import bindings as xla
 from symshape.backends.xla import computations
@@ -67,31 +73,45 @@ def _add(op: OpOverload, x: Tensor, dim: int, index: Tensor, source: Tensor) -> 
     return x.copy_(totals) if op.name().endswith("_") else totals
 
 
-_SCATTERS: dict[str, Func] = {
+def _where(op: Func, mask: Tensor, *sides: Argument) -> Result:
+    if op is not aten.where.self or sides[0].dtype != sides[1].dtype:
+        return op(mask, *sides)
+    shape = torch.broadcast_shapes(*(x.shape for x in (mask, *sides)))
+    return op(*(x if x.shape == shape else torch.expand_copy(x, shape) for x in (mask, *sides)))
+
+
+def _masked_fill(op: Func, x: Tensor, mask: Tensor, value: Argument) -> Result:
+    if op is not aten.masked_fill.Scalar or mask.dtype != torch.bool:
+        return op(x, mask, value)
+    return _where(aten.where.self, mask, x.new_full((), value), x)
+
+
+_REWRITES: dict[str, Func] = {
     **dict.fromkeys(("aten::index_add", "aten::index_copy", "aten::index_fill"), _along),
     **dict.fromkeys(("aten::index_put", "aten::_index_put_impl"), _put),
     **{"aten::scatter_add": _add, "symshape::scatter": _own},
+    **{"aten::where": _where, "aten::masked_fill": _masked_fill},
 }
 
 
-def padder_of(op: OpOverload) -> Func | None:
-    return _SCATTERS.get(op.name().partition(".")[0].removesuffix("_"))
+def rewrite_of(op: OpOverload) -> Func | None:
+    return _REWRITES.get(op.name().partition(".")[0].removesuffix("_"))
 
 
-class _EvenScatters(core.TorchDispatchMode):
+class _Rewriting(core.TorchDispatchMode):
     """It may be beneath functionalization, so it takes no views."""
 
     def __torch_dispatch__(
         self, op: OpOverload, types: Types, args: Args = (), kwargs: Kwargs | None = None
     ) -> Result:
-        kwargs, scatter = kwargs or {}, padder_of(op)
+        kwargs, rewrite = kwargs or {}, rewrite_of(op)
         with core.with_conjugates():
-            if scatter and not (types or "out" in kwargs) and _are_full_and_on_xla(args):
-                return scatter(op, *args, **kwargs)
+            if rewrite and not (types or "out" in kwargs) and _are_full_and_on_xla(args):
+                return rewrite(op, *args, **kwargs)
             return op(*args, **kwargs)
 
 
-_MODE = _EvenScatters()  # torch crashes at popping one that nothing else holds
+_MODE = _Rewriting()  # torch crashes at popping one that nothing else holds
 
 
 def _are_full_and_on_xla(args: Args) -> bool:
@@ -99,7 +119,7 @@ def _are_full_and_on_xla(args: Args) -> bool:
 
 
 @contextlib.contextmanager
-def even_scatters() -> Iterator[None]:
+def rewriting() -> Iterator[None]:
     core.push_dispatch_mode(_MODE)
     try:
         yield

@@ -32,7 +32,7 @@ A_B, A_BT, AT_B, AT_B_SUMMED = "a b", "a bT", "aT b", "sum aT b"
 
 _library = torch.library.Library("symshape", "FRAGMENT")
 _library.define("product(Tensor a, Tensor b, Tensor? bias, str form) -> Tensor")
-_op = torch.ops.symshape.product.default
+PRODUCT = torch.ops.symshape.product.default
 _CLASSES = {Tensor, torch.nn.Parameter, Tracked, GradTracked}
 
 
@@ -54,7 +54,7 @@ def suits(*factors: Tensor) -> bool:
 def product(a: Tensor, b: Tensor, form: str, bias: Tensor | None = None) -> Tensor:
     is_recorded = torch.is_grad_enabled() and core.any_requires_grad(a, b, bias)
     with core.no_functions():
-        return (_Product.apply if is_recorded else _op)(a, b, bias, form)
+        return (_Product.apply if is_recorded else PRODUCT)(a, b, bias, form)
 
 
 def _by_matmul(a: Tensor, b: Tensor, form: str) -> Tensor:
@@ -69,7 +69,7 @@ class _Product(torch.autograd.Function):
         wants_a, wants_b = ctx.needs_input_grad[:2]
         ctx.save_for_backward(a if wants_b else None, b if wants_a else None)
         ctx.form, ctx.across = form, AT_B_SUMMED if b.dim() == 2 else AT_B
-        return _op(a, b, bias, form)
+        return PRODUCT(a, b, bias, form)
 
     @staticmethod
     def backward(ctx: Ctx, grad: Tensor) -> Result:
@@ -88,7 +88,7 @@ class _Product(torch.autograd.Function):
         return *grads, of_bias, None
 
 
-@intercept(_op)
+@intercept(PRODUCT)
 def static_or_not(op: OpOverload, *args: Argument) -> Tensor:
     return rules.run(_rule, Call(info_of(op), args, {}))
 
