@@ -350,7 +350,7 @@ def by_rows(w):
 def stack_program(rng):
     """Work on the rows of a stack that was flattened across a dynamic dimension."""
     w = Writer(rng)
-    w.base([rng.randint(2, 4) for _ in range(rng.randint(3, 4))])
+    w.base([rng.randint(2, 3), *(rng.randint(2, 4) for _ in range(rng.randint(2, 3)))])
     _differentiate(w)
     w.dynamic, rank = True, w.scope["t0"].dim()
     for dim in {1, rng.randrange(rank)}:
