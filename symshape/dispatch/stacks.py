@@ -28,7 +28,7 @@ _ROW_MAJOR = None, torch.preserve_format, torch.contiguous_format
 
 @terms.memoised
 def _stack_in(base: Layout, view: Layout) -> Sizes:
-    if view.sizes and view.is_standard and base.is_row_major:
+    if view.is_standard and base.is_row_major and view.sizes[:1] not in ((), base.sizes[:1]):
         for stack in (base.sizes[: last + 1] for last in range(1, len(base.sizes))):
             if terms.product(stack) == view.sizes[0] and len(blocks(dense(stack))) > 1:
                 return stack

@@ -325,7 +325,7 @@ def by_rows(w):
         return
     width, dim, small = x.shape[1], rng.randrange(-2, 2), f"({name} / 16).sin()"
     ramp, labels = f"torch.arange({width}.0, device=device)", f"{name}[:, 0].long() % {width}"
-    matrix = f"(leaf.flatten()[:2] * {ramp}[:, None]).cos()"
+    matrix = f"(leaf.flatten()[:2] * {ramp}[:, None] / 16).cos()"
     reduction = rng.choice(["none", "sum", "mean"])
     options = [
         f"{small}.{rng.choice(['softmax', 'log_softmax'])}({dim})",
