@@ -36,7 +36,7 @@ CASES = {
     "a_size_as_a_number": on_rows(lambda x: x * x.shape[0]),
     "casts": on_rows(lambda x: (x.double(), x.clone(), (x * 3).long() // 2)),
     "writes": on_rows(written, (3,)),
-    "an_empty_batch": Case(lambda x: x.new_ones(0, x.shape[0], 3).flatten(0, 1) + 1),
+    "an_empty_batch": Case(lambda x: x.new_ones(0, x.shape[0], 3).flatten(1) + 1),
     "addresses": on_rows(lambda x: (x.detach() + 1).as_strided((x.shape[0], 2), (2, 1))),
     "softmax": on_rows(lambda x: (x.softmax(1), x.log_softmax(-1), x.softmax(0))),
     "totals": on_rows(lambda x: (x.sum(0), x.sum((0, 1), True), x.mean(1), x.sum(-2, True))),
