@@ -13,10 +13,11 @@ from symshape.dispatch import stacks
 from symshape.dispatch.call import Call
 from symshape.dispatch.overloads import info_of
 from symshape.dispatch.registry import by_rows
-from symshape.layouts.layout import Layout
+from symshape.layouts import views
 from symshape.layouts.views import wrap_dim
 from symshape.ops._kit import stacked
 from symshape.ops._kit.reducing import NONE
+from symshape.runtime import judge
 from symshape.tensors.tensor import Tracked, layout_of, wrap
 
 
@@ -95,12 +96,11 @@ def product(op: OpOverload, a: Tensor, b: Tensor, bias: Tensor | None, form: str
 
 @by_rows(aten.mm.default)
 def mm(op: OpOverload, a: Tensor, b: Tensor) -> Result:
-    if type(a) is not Tracked or a.is_conj() or a.is_neg():
+    if type(a) is not Tracked or a.ndim != 2 or a.is_conj() or a.is_neg():
         return NotImplemented
     if stacks.stack_of(a):
         return product(stacked.PRODUCT, a, b, None, stacked.A_B)
-    layout = layout_of(a)
-    a = wrap(a._storage, Layout(layout.sizes[::-1], layout.strides[::-1], layout.offset), a.dtype)
+    a = wrap(a._storage, views.t(judge, layout_of(a)), a.dtype)
     return product(stacked.PRODUCT, a, b, None, stacked.AT_B_SUMMED)
 
 
