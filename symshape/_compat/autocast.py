@@ -10,7 +10,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from symshape._compat import core, signatures
+from symshape._compat import core, operators, signatures
 from symshape._compat.core import Args, Argument, Func, Kwargs, OpOverload, Result, Types
 from symshape._compat.transforms import unobserved
 
@@ -62,7 +62,7 @@ def _first_cast(op: OpOverload, first: Tensor, others: Tensor) -> torch.dtype | 
 def _policy(func: Func, device: torch.device, low: torch.dtype) -> tuple[torch.dtype, ...]:
     """What it casts to if all tensors are ``low``, and if some are not. Empty if it casts none."""
     for op in signatures.ops_behind(func):
-        if core.has_autocast_kernel(op, device):
+        if operators.has_autocast_kernel(op, device):
             with unobserved(), core.no_functions():
                 narrow, wide = (torch.empty(0, dtype=t, device=device) for t in (low, _WIDE))
                 if _first_cast(op, wide, wide) == low:

@@ -8,7 +8,7 @@ import functools
 import types
 import warnings
 from collections.abc import Callable, Iterator, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import torch
 
@@ -109,8 +109,6 @@ set_grad_enabled = private("torch._C", "_set_grad_enabled")
 OPS = OpOverload, private("torch._ops", "OpOverloadPacket")
 
 _forward_grad_enabled = private("torch._C", "_is_fwd_grad_enabled")
-_has_kernel = private("torch._C", "_dispatch_has_kernel_for_dispatch_key")
-_has_any_kernel = private("torch._C", "_dispatch_has_computed_kernel_for_dispatch_key")
 
 base_of: Callable[[torch.Tensor], torch.Tensor | None] = private(
     "torch._C", "TensorBase._base"
@@ -166,62 +164,6 @@ def in_custom_forward() -> bool:
     return not _forward_grad_enabled() and not torch.is_inference_mode_enabled()
 
 
-class Parameter(NamedTuple):
-    name: str
-    type: str
-    is_out: bool
-    is_written: bool
-
-
-class Schema(NamedTuple):
-    name: str
-    arguments: tuple[Parameter, ...]
-    returns: int
-    is_mutable: bool
-    returns_targets: bool  # its results are the arguments that it writes to
-
-
-@functools.lru_cache(maxsize=8192)
-def schema(op: OpOverload) -> Schema:
-    """A copy in Python, because torch's own rebuilds its lists on every access."""
-    found = op._schema
-    arguments = tuple(
-        Parameter(a.name, str(a.type), a.is_out, bool(a.alias_info and a.alias_info.is_write))
-        for a in found.arguments
-    )
-    aliases = any(result.alias_info and result.alias_info.is_write for result in found.returns)
-    return Schema(found.name, arguments, len(found.returns), found.is_mutable, aliases)
-
-
-def is_composite(op: OpOverload) -> bool:
-    """Whether eager defines ``op`` by other ops, and on the CPU by nothing else."""
-    name = op.name()
-    if op.namespace == "prims":
-        return hasattr(op, "impl_aten")
-    return _has_kernel(name, DispatchKey.CompositeImplicitAutograd) and not _has_kernel(name, "CPU")
-
-
-def run_composite(op: OpOverload, *args: Argument, **kwargs: Argument) -> Result:
-    if op.namespace == "prims":
-        return op.impl_aten(*args, **kwargs)  # type: ignore[attr-defined]
-    with no_functions():  # a function mode would call the op afresh
-        return op._op_dk(DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
-
-
-def has_autocast_kernel(op: OpOverload, device: torch.device) -> bool:
-    key = private("torch._C", "_parse_dispatch_key")(f"Autocast{device.type.upper()}")
-    return key is not None and _has_kernel(op.name(), key)
-
-
-def runs_on_cpu(op: OpOverload) -> bool:
-    return _has_any_kernel(op.name(), "CPU")
-
-
-def decomposition_of(op: OpOverload) -> Func | None:
-    """torch's own definition of ``op`` by simpler ops."""
-    return private("torch._decomp", "decomposition_table").get(op)
-
-
 _OVERRIDE_TESTS = {"has_torch_function", "has_torch_function_unary", "has_torch_function_variadic"}
 
 
@@ -243,38 +185,6 @@ def body_of(function: Func) -> Func | None:
     )
     body.__kwdefaults__ = function.__kwdefaults__
     return body
-
-
-def overload_behind(op: object) -> object:
-    return getattr(op, "_opoverload", op) if isinstance(op, torch.library.CustomOpDef) else op
-
-
-def is_dispatched(op: OpOverload) -> bool:
-    """False for the overloads that exist for TorchScript alone."""
-    return private("torch._C", "_dispatch_has_kernel")(op.name())
-
-
-def overload_for(op: OpOverload, args: Args, kwargs: Kwargs) -> OpOverload | None:
-    """An overload of ``op`` that takes as tensors those arguments that are tensors."""
-    values = (*args, *kwargs.values())
-    names = (*(argument.name for argument in schema(op).arguments[: len(args)]), *kwargs)
-    return _overload_taking(
-        op, frozenset(n for n, v in zip(names, values) if isinstance(v, torch.Tensor))
-    )
-
-
-@functools.lru_cache(maxsize=1024)
-def _overload_taking(op: OpOverload, tensors: frozenset[str]) -> OpOverload | None:
-    wanted = [argument.name for argument in schema(op).arguments]
-    for name in (op._overloadname, *op.overloadpacket.overloads()):
-        overload = getattr(op.overloadpacket, name or "default")
-        declared = schema(overload).arguments
-        if schema(overload).is_mutable or [a.name for a in declared[1:]] != wanted[1:]:
-            continue
-        fits = all("Tensor" in a.type for a, given in zip(declared, wanted) if given in tensors)
-        if fits and is_dispatched(overload):
-            return overload
-    return None
 
 
 def mark_parameter(tensor: torch.Tensor) -> None:

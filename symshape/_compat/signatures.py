@@ -7,7 +7,7 @@ from inspect import Parameter, Signature
 
 import torch
 
-from symshape._compat import core
+from symshape._compat import operators
 from symshape._compat.core import Func, OpOverload
 
 # Functions that pass their arguments on to an op of another name.
@@ -27,7 +27,7 @@ def ops_behind(func: Func) -> list[OpOverload]:
     return [
         op
         for op in found
-        if core.is_dispatched(op) and not any(a.is_out for a in core.schema(op).arguments)
+        if operators.is_dispatched(op) and not any(a.is_out for a in operators.schema(op).arguments)
     ]
 
 

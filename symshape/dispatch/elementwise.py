@@ -7,7 +7,7 @@ import operator
 import torch
 from torch import Tensor
 
-from symshape._compat import core
+from symshape._compat import operators
 from symshape._compat.core import Args, Argument, Kwargs, Result
 from symshape._compat.names import aten
 from symshape._compat.trees import map_values
@@ -91,7 +91,7 @@ def _with_numbers(
         args[1] = args[1] * kwargs.pop("alpha")
     if op.overloadpacket is aten.clamp:  # takes two numbers or two tensors
         args = [x if x is None else torch.as_tensor(x, device=where) for x in args]
-    overload = core.overload_for(op, args, kwargs)
+    overload = operators.overload_for(op, args, kwargs)
     if overload is None:
         return NotImplemented
     result = overload(*args, **kwargs)

@@ -9,7 +9,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from symshape._compat import core
+from symshape._compat import core, operators
 from symshape._compat.core import Argument, Result
 from symshape._compat.trees import leaves, map_values, tensors_in
 from symshape.backends import primitives, traits
@@ -52,7 +52,7 @@ def run(call: Call) -> Result:
 
     devices = [*(t.device for t in call.tensors), call.kwargs.get("device") or traits.CPU]
     where = traits.most_static(devices)
-    to_host = call.backend.compiles_per_shape and core.runs_on_cpu(info.op)
+    to_host = call.backend.compiles_per_shape and operators.runs_on_cpu(info.op)
     copies: dict[int, Tensor] = {}
 
     def concrete(value: Argument) -> Argument:
@@ -79,7 +79,7 @@ def run(call: Call) -> Result:
         store(target, padded(copy, layout_of(target).sizes))
         originals[id(copy)] = target
     sizes = iter(result_sizes.of(call, tensors_in(returned), dynamic, where))
-    if dynamic and not (result_sizes.are_new_symbols(call) and core.runs_on_cpu(info.op)):
+    if dynamic and not (result_sizes.are_new_symbols(call) and operators.runs_on_cpu(info.op)):
         note_constant(dynamic[0], info.name)
 
     def wrapped(value: Argument) -> Argument:

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from symshape._compat import core
+from symshape._compat import operators
 from symshape._compat.core import Args, Argument, Kwargs, OpOverload
 from symshape._compat.names import Missing
 from symshape._compat.trees import tensors_in
@@ -43,19 +43,19 @@ def info_of(op: OpOverload) -> OpInfo:
 
 
 def _inspect(op: OpOverload) -> OpInfo:
-    arguments = core.schema(op).arguments
+    arguments = operators.schema(op).arguments
     written = tuple((at, arg.name) for at, arg in enumerate(arguments) if arg.is_written)
     tags = set(op.tags)
     twin = _functional_twin(op) if written else None
     return OpInfo(
         op,
-        core.schema(op).name,
+        operators.schema(op).name,
         written,
         tuple(arg.name for arg in arguments if arg.is_out),
-        core.schema(op).name in _BATCH_NORMS,
-        op.is_view and not core.is_composite(op),
+        operators.schema(op).name in _BATCH_NORMS,
+        op.is_view and not operators.is_composite(op),
         torch.Tag.pointwise in tags,
-        core.is_composite(op),
+        operators.is_composite(op),
         bool(tags & {torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output}),
         op.namespace != "aten" and all(_PLAIN_TYPE.fullmatch(arg.type) for arg in arguments),
         info_of(twin) if twin else None,
@@ -66,27 +66,29 @@ def _functional_twin(op: OpOverload) -> OpOverload | None:
     """``add`` for ``add_`` and ``add.out``: the same inputs, and no side effect."""
 
     def inputs(overload: OpOverload) -> list[str]:
-        return [arg.type for arg in core.schema(overload).arguments if not arg.is_out]
+        return [arg.type for arg in operators.schema(overload).arguments if not arg.is_out]
 
     name = op.overloadpacket.__name__
     stem = f"__{name[3:]}" if name.startswith("__i") else name.removesuffix("_")
     for candidate in (stem, f"{stem}_functional"):
         packet = getattr(getattr(torch.ops, op.namespace), candidate, None)
         for twin in overloads(packet) if packet else ():
-            if not core.schema(twin).is_mutable and inputs(twin) == inputs(op):
+            if not operators.schema(twin).is_mutable and inputs(twin) == inputs(op):
                 return twin
     return None
 
 
 def overloads(*ops: Argument) -> Iterator[OpOverload]:
     """The overloads of ops, overloads or ``torch.library.custom_op``s that the dispatcher knows."""
-    for op in map(core.overload_behind, ops):
+    for op in map(operators.overload_behind, ops):
         if isinstance(op, OpOverload):
             yield op
         elif isinstance(op, Missing):
             continue
         elif hasattr(op, "overloads"):
-            yield from filter(core.is_dispatched, (getattr(op, name) for name in op.overloads()))
+            yield from filter(
+                operators.is_dispatched, (getattr(op, name) for name in op.overloads())
+            )
         else:
             raise TypeError(
                 f"expected an op from torch.ops or a torch.library.custom_op, not {op!r}"
@@ -94,7 +96,7 @@ def overloads(*ops: Argument) -> Iterator[OpOverload]:
 
 
 def named_arguments(op: OpOverload, args: Args) -> Kwargs:
-    return dict(zip((argument.name for argument in core.schema(op).arguments), args))
+    return dict(zip((argument.name for argument in operators.schema(op).arguments), args))
 
 
 def written_by(info: OpInfo, args: Args, kwargs: Kwargs) -> list[Tensor]:

@@ -12,7 +12,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import TypeAlias, TypeVar
 
-from symshape._compat import core
+from symshape._compat import core, operators
 from symshape._compat.core import Args, Argument, Func, OpOverload, Result
 from symshape._compat.hooks import hook
 from symshape._compat.names import functions
@@ -100,7 +100,7 @@ def rule(*ops: Argument, symbolic: bool = False, always: Test | None = None) -> 
 
 def user_rule(*ops: Argument) -> Callable[[H], H]:
     """A rule from ``register_rule``. A whole op stands for its overloads without ``out=``."""
-    named = {id(core.overload_behind(op)) for op in ops}
+    named = {id(operators.overload_behind(op)) for op in ops}
     infos = map(info_of, overloads(*ops))
     chosen = [REGISTRY[i] for i in infos if id(i.op) in named or not (i.outs and i.functional)]
     return _adder(chosen, "user's rule")
@@ -127,7 +127,7 @@ def decompose_as_torch_does(*ops: Argument, always: Test | None = None) -> None:
 
 
 def _torch_decomposition(op: OpOverload, *args: Argument, **kwargs: Argument) -> Result:
-    found = core.decomposition_of(op)  # not sooner, because torch's table is slow to import
+    found = operators.decomposition_of(op)  # not sooner, because torch's table is slow to import
     return NotImplemented if found is None else found(*args, **kwargs)
 
 

@@ -8,7 +8,7 @@ import operator
 from collections.abc import Callable
 from typing import NamedTuple
 
-from symshape._compat import core
+from symshape._compat import core, operators
 from symshape._compat.core import Args, Func, Kwargs, OpOverload, Result
 from symshape._compat.names import Unavailable
 from symshape._compat.trees import leaves, tensors_in
@@ -62,7 +62,7 @@ def _composite(call: Call) -> Result:
     """Autograd has already taken these apart, unless it is off or the backend has a kernel."""
     with core.as_when_called() if call.is_differentiated() else contextlib.nullcontext():
         return here().scope.reentry.call(
-            core.run_composite, call.info.op, *call.args, **call.kwargs
+            operators.run_composite, call.info.op, *call.args, **call.kwargs
         )
 
 

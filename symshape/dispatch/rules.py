@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
-from symshape._compat import core
+from symshape._compat import operators
 from symshape._compat.core import Func, Result
 from symshape._compat.trees import leaves, map_values, tensors_in
 from symshape.backends.xla import bindings as xla
@@ -50,13 +50,13 @@ def run_users(rule: Func, call: Call) -> Result:
     if result is NotImplemented:
         return result
     values = [copies[id(target)] for target in targets]
-    if targets and core.schema(call.info.op).returns_targets:
+    if targets and operators.schema(call.info.op).returns_targets:
         returned = leaves(result, (Tensor, Padded))
         values[: len(returned)] = (
             x.like(new) if isinstance(new, Tensor) else new for x, new in zip(values, returned)
         )
         result = targets[0] if len(targets) == 1 else tuple(targets)
-    elif core.schema(call.info.op).returns:
+    elif operators.schema(call.info.op).returns:
         result = finish(call, result, [x.data for x in inputs])
     else:
         result = None

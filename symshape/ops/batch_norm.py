@@ -9,7 +9,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from symshape._compat import core
+from symshape._compat import operators
 from symshape._compat.core import Args, Argument, OpOverload, Result
 from symshape._compat.names import aten
 from symshape._compat.trees import tensors_in
@@ -37,7 +37,7 @@ decompose_as_torch_does(aten.batch_norm_backward)
 
 def _with_eagers_statistics(op: OpOverload, x: Tensor, *args: Argument) -> Result:
     """torch's decomposition, whose saved statistics are those of one device or another."""
-    by_torch = core.decomposition_of(op)
+    by_torch = operators.decomposition_of(op)
     assert by_torch is not None
     result, *rest = by_torch(widened(x), *args)
     dtype = next((t.dtype for t in tensors_in(args)), x.dtype)

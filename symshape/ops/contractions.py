@@ -10,7 +10,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from symshape._compat import core
+from symshape._compat import core, operators
 from symshape._compat.core import Argument, Func
 from symshape._compat.names import aten
 from symshape.dispatch.modes import watched
@@ -51,7 +51,7 @@ def _broadcast_operands(equation: str, operands: Sequence[Tensor]) -> Sequence[T
 def einsum(equation: str, operands: Sequence[Tensor], path: Sequence[int] | None = None) -> Tensor:
     if any(map(is_dynamic, operands)):
         operands = _broadcast_operands(equation, operands)
-    return core.run_composite(aten.einsum.default, equation, list(operands), path=path)
+    return operators.run_composite(aten.einsum.default, equation, list(operands), path=path)
 
 
 @function("torch.einsum")

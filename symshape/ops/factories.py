@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from symshape._compat import core
+from symshape._compat import operators
 from symshape._compat.core import Argument, Func, OpOverload, Result
 from symshape._compat.names import aten
 from symshape._compat.trees import leaves
@@ -90,7 +90,7 @@ def make(
 def draw(op: OpOverload, x: Padded, *args: float, generator: Argument = None) -> Padded:
     """For a backend that lacks them, torch derives these from uniform or normal numbers."""
     suits = traits.lacks(x.device, op.name()) and x.dtype.is_floating_point and generator is None
-    derived = core.decomposition_of(op) if suits else None
+    derived = operators.decomposition_of(op) if suits else None
     return x.like((derived or op)(x.data, *args, generator=generator))
 
 

@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from symshape._compat import core
+from symshape._compat import core, operators
 from symshape._compat.core import Argument, Func, OpOverload, Result
 from symshape._compat.names import aten
 from symshape.dispatch.modes import watched
@@ -40,7 +40,7 @@ def _backward(
     op: OpOverload, grad: Tensor, x: Tensor, y: Tensor, reduction: int, *args: Argument
 ) -> Result:
     """torch's own divides one number by another, which would raise for a mean of nothing."""
-    by_torch = core.decomposition_of(op)
+    by_torch = operators.decomposition_of(op)
     assert by_torch is not None
     return by_torch(grad / x.numel() if reduction == MEAN else grad, x, y, SUM, *args)
 

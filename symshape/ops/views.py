@@ -8,7 +8,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from symshape._compat import core
+from symshape._compat import core, operators
 from symshape._compat.core import Args, Argument, Ctx, Func, Kwargs, OpOverload, Result
 from symshape._compat.names import aten
 from symshape._compat.transforms import is_transformed
@@ -232,7 +232,7 @@ def _backward(
 
 def _register(handler: Func, name: str, spelling: str) -> None:
     for op in overloads(aten[spelling]):
-        if not (info_of(op).outs or core.is_composite(op)):
+        if not (info_of(op).outs or operators.is_composite(op)):
             intercept(op)(functools.partial(handler, name))
 
 

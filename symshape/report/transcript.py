@@ -9,7 +9,7 @@ from typing import Any
 
 from torch import Tensor
 
-from symshape._compat import core
+from symshape._compat import core, operators
 from symshape._compat.core import Args, Argument, Kwargs, OpOverload, Result, Types
 from symshape._compat.trees import tensors_in
 from symshape.backends.traits import backend_of
@@ -49,7 +49,7 @@ class Transcript(core.TorchDispatchMode):
         return result
 
     def _write(self, op: OpOverload, args: Args, kwargs: Kwargs, result: Result) -> None:
-        types = {argument.name: argument.type for argument in core.schema(op).arguments}
+        types = {argument.name: argument.type for argument in operators.schema(op).arguments}
         given = [
             self._spelled(value)
             for name, value in (*zip(types, args), *kwargs.items())

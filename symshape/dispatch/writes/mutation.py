@@ -8,7 +8,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from symshape._compat import core
+from symshape._compat import operators
 from symshape._compat.core import Argument, Result
 from symshape._compat.trees import map_values, tensors_in
 from symshape.dispatch.call import Call
@@ -83,7 +83,9 @@ def run_functionally(call: Call, compute: Callable[[Call], Result]) -> Result:
     assert info.functional is not None
     outs, targets = call.info.outs, call.targets()
     kwargs = {name: value for name, value in call.kwargs.items() if name not in outs}
-    declared = {arg.name for arg in core.schema(info.functional.op).arguments[len(call.args) :]}
+    declared = {
+        arg.name for arg in operators.schema(info.functional.op).arguments[len(call.args) :]
+    }
     if outs and "dtype" in declared and kwargs.get("dtype") is None:
         kwargs["dtype"] = targets[0].dtype
     values = tensors_in(compute(Call(info.functional, call.args, kwargs)))
@@ -100,7 +102,7 @@ def run_functionally(call: Call, compute: Callable[[Call], Result]) -> Result:
             )
         else:
             assign(target, unwrap(value))
-    returns = core.schema(info.op).returns
+    returns = operators.schema(info.op).returns
     returned: Result = own or targets
     returned = None if not returns else returned[0] if returns == 1 else tuple(returned)
     for target, source in changes:

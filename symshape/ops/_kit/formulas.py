@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable
 
-from symshape._compat import core
+from symshape._compat import operators
 from symshape._compat.core import Argument, Func, OpOverload
 from symshape.backends.traits import backend_of
 from symshape.dispatch.registry import H, rule, where_lacking
@@ -28,7 +28,7 @@ def _apply(
     body: Func, needs_float64: bool, op: OpOverload, *args: Argument, **options: Argument
 ) -> Padded:
     first, *others = operands = [x for x in args if isinstance(x, Padded)]
-    backend, name = backend_of(first.device), core.schema(op).name
+    backend, name = backend_of(first.device), operators.schema(op).name
     if not backend.lacks(name) or (needs_float64 and not backend.has_float64):
         return NotImplemented
     are_alike = all((x.dtype, x.device) == (first.dtype, first.device) for x in others)
