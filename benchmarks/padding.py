@@ -9,7 +9,7 @@ from torch import nn
 
 import symshape
 from benchmarks import workloads
-from benchmarks.measuring import finish, print_table, seconds
+from benchmarks.measuring import Ratio, apart, finish, print_table, seconds
 from tests.cases.static_rewrites import CAPPED
 from tests.cases.workloads import WORKLOADS, Workload
 
@@ -68,5 +68,7 @@ def selections() -> dict[str, float]:
     return {f"large {name}: track / capped rewrite": ratio for name, *_, ratio in rows}
 
 
-def run() -> dict[str, float]:
-    return {"after an outlier / before": after_an_outlier()} | selections()
+def run() -> dict[str, float | Ratio]:
+    # Before and after cannot take turns, and each is too short to be steady in one process.
+    outlier = Ratio.median(apart(after_an_outlier) for _ in range(11))
+    return {"after an outlier / before": outlier, **selections()}
