@@ -102,8 +102,8 @@ make_wrapper = functools.partial(
     private("torch", "Tensor._make_wrapper_subclass"), dispatch_sizes_strides_policy="sizes"
 )
 has_storage = private("torch._C", "_has_storage")
-# C++ that asks for the address of such a tensor's data gets an error, in place of a null pointer.
-refuse_pointers = private("torch._C", "_set_throw_on_mutable_data_ptr")
+_storage_address = private("torch._C", "_storage_address")
+_refuse_pointers = private("torch._C", "_set_storage_data_ptr_access_error_msg")
 make_blank = private("torch", "Tensor._make_wrapper_subclass")
 set_grad_enabled = private("torch._C", "_set_grad_enabled")
 OPS = OpOverload, private("torch._ops", "OpOverloadPacket")
@@ -123,6 +123,17 @@ def only_function_modes() -> Iterator[None]:
     """Inside ``no_functions``, turn function modes back on."""
     with all_functions(), no_subclass_functions():
         yield
+
+
+def refuse_pointers(tensor: torch.Tensor) -> None:
+    """C++ that asks for the address of its data gets an error, in place of a null pointer."""
+    _refuse_pointers(_storage_address(tensor), _NO_POINTER)
+
+
+_NO_POINTER = (
+    "C++ asks for the data pointer of a tensor that symshape tracks, which has none.\n"
+    "Pass it symshape.materialize(x), a plain copy, or export with torch.from_dlpack(x)."
+)
 
 
 def innermost_dispatch_mode() -> object:

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import contextlib
+import sys
+import traceback
 from collections.abc import Hashable, Iterator, Sequence
 from types import FrameType
 
@@ -30,6 +32,8 @@ MISSED = object()
 
 
 class Engine(Suspensions, TorchFunctionMode):
+    update: object = None  # the profiler's record of an optimizer's step that is under way
+
     def call(
         self,
         func: Func,
@@ -57,15 +61,21 @@ class Engine(Suspensions, TorchFunctionMode):
                 node = following.find(stretch, key, numbers)
             except Unfollowable:
                 pass
-            if node is None or node.cause or (node.effects and following.is_caught(node.effects)):
+            if node is None or node.cause or not following.may_take(stretch, node):
                 stretch.forget_since(count)
                 return MISSED
             result = following.take(stretch, context, node, numbers)
-        if node.is_urgent:
-            self.flush(Request(is_cut=True))
-        elif node.is_last:
+        if node.is_urgent or node.writes:
+            self._cut(stretch, node)
+        if node.is_last and self.stretch:
             self.make_real("what comes next passes no mode")
         return result
+
+    def _cut(self, stretch: Stretch, node: Node) -> None:
+        """A write has to be in the host's memory before any code runs that may have its address."""
+        stretch.addressed.owed.update(node.writes)
+        if node.is_urgent or not (self.update is not None and _is_in_an_optimizer()):
+            self.flush(Request(is_cut=True))
 
     def missed(
         self,
@@ -196,9 +206,9 @@ class Engine(Suspensions, TorchFunctionMode):
             with self.working():
                 shown = result[0] if saved_to else result
                 node.seen = self.watcher.note(look, promoted[1:], shown)
-        if node.is_urgent and not node.cause:
-            self.flush(Request(is_cut=True))
-        elif len(stretch.path) >= _MOST_CALLS:
+        if (node.is_urgent or node.writes) and not node.cause:
+            self._cut(stretch, node)
+        if len(stretch.path) >= _MOST_CALLS:
             self.settle()
         return result
 
@@ -278,6 +288,15 @@ class Engine(Suspensions, TorchFunctionMode):
 
 
 _MOST_CALLS = 1 << 16  # in one stretch
+
+
+def _is_in_an_optimizer() -> bool:
+    """Whether the call is from one of torch's own, which goes on until it sets the grad mode."""
+    modules = (
+        frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(sys._getframe())
+    )
+    caller = next((name for name in modules if not name.startswith("symshape.")), "")
+    return caller.startswith("torch.optim.") and not torch.is_grad_enabled()
 
 
 def _novelty(stretch: Stretch, key: Hashable) -> str:

@@ -159,6 +159,15 @@ def publish(stretch: Stretch, context: Context, maker: Maker) -> None:
         context.state[Pending].flags = {stretch.device: maker.own(maker.flush.flag)}
 
 
+def write_through(stretch: Stretch) -> None:
+    """Put in the host's memory what the calls so far have written to it."""
+    addressed = stretch.addressed
+    for ref in addressed.owed:
+        stretch.memories[id(addressed.memories[ref])].put(stretch.values[Ref(ref)])
+        addressed.note(ref)
+    addressed.owed.clear()
+
+
 def commit(stretch: Stretch, context: Context, maker: Maker) -> None:
     """Do the writes, and make real all the results but those that stay open."""
     flush = maker.flush
@@ -183,6 +192,8 @@ def commit(stretch: Stretch, context: Context, maker: Maker) -> None:
 
 def _write(stretch: Stretch, maker: Maker) -> None:
     flush = maker.flush
+    if flush.kind is Kind.SUSPEND:
+        stretch.addressed.rewind()
     for memory in stretch.memories.values():
         if flush.kind is Kind.SUSPEND and memory.original is None:
             is_weight = any(isinstance(stretch.inputs[s], torch.nn.Parameter) for s in memory.users)

@@ -64,9 +64,11 @@ def _matches(stretch: Stretch, node: Node, numbers: list[float]) -> bool:
     )
 
 
-def is_caught(effects: Effects) -> bool:
-    """Whether a check that the call put off is now under a handler for its error."""
-    return any(map(would_catch, {failure.eager for failure in effects.failures}))
+def may_take(stretch: Stretch, node: Node) -> bool:
+    """Not if a check that it puts off is now under a handler, or its inputs were overwritten."""
+    if node.effects and any(map(would_catch, {each.eager for each in node.effects.failures})):
+        return False
+    return not node.reads or stretch.addressed.are_intact(node.reads)
 
 
 def take(stretch: Stretch, context: Context, node: Node, numbers: list[float]) -> Result:

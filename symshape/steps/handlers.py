@@ -18,11 +18,11 @@ from symshape.steps import callbacks, flushing
 from symshape.steps.auto import arrivals, growth, loops
 from symshape.steps.auto.watcher import named_devices
 from symshape.steps.mode import HANDLERS, StepMode
+from symshape.steps.outcomes import Request
 from symshape.steps.recording import sets_grads
-from symshape.steps.stretch import Stretch, exposed
 from symshape.symbolic.terms import Term
 from symshape.tensors.placeholder import Placeholder
-from symshape.tensors.tensor import Shaped, Tracked, layout_of, memory_key
+from symshape.tensors.tensor import Shaped, Tracked, layout_of
 
 
 def _handles(*funcs: Func) -> Func:
@@ -46,12 +46,21 @@ _FIELDS += " is_sparse is_sparse_csr is_nested is_quantized is_mkldnn itemsize"
 _TESTS = "is_floating_point is_complex element_size is_signed is_conj is_neg is_inference"
 
 
-@_handles(*_getters(_FIELDS), *_named(f"{_TESTS} get_device __hash__"), core.set_grad_enabled)
+@_handles(*_getters(_FIELDS), *_named(f"{_TESTS} get_device __hash__"))
 def _field(mode: StepMode, func: Func, args: Args, kwargs: Kwargs, frame: FrameType) -> Result:
-    if args and type(args[0]) not in (Tensor, torch.nn.Parameter, Placeholder, Tracked, bool):
+    if args and type(args[0]) not in (Tensor, torch.nn.Parameter, Placeholder, Tracked):
         return func(*args, **kwargs)
     with core.no_functions():
         return func(*args, **kwargs)
+
+
+@_handles(core.set_grad_enabled)
+def _grad_mode(mode: StepMode, func: Func, args: Args, kwargs: Kwargs, frame: FrameType) -> None:
+    """torch's optimizers set it on their way out, and before they call a closure."""
+    if mode.stretch and mode.stretch.addressed.owed and not mode.inside:
+        mode.flush(Request(is_cut=True))
+    with core.no_functions():
+        func(*args, **kwargs)
 
 
 _SIZES = "size dim ndimension numel nelement stride storage_offset is_contiguous __len__"
@@ -80,7 +89,7 @@ def _omitting(mode: StepMode, func: Func, args: Args, kwargs: Kwargs, frame: Fra
 
 _INNARDS = "untyped_storage storage retain_grad detach_ __deepcopy__ __reduce_ex__"
 _INNARDS += " register_post_accumulate_grad_hook is_set_to __setstate__ share_memory_"
-_INNARDS += " as_subclass _has_compatible_shallow_copy_type"
+_INNARDS += " as_subclass _has_compatible_shallow_copy_type data_ptr __dlpack__"
 
 
 @_handles(
@@ -94,16 +103,6 @@ def _needs_real(mode: StepMode, func: Func, args: Args, kwargs: Kwargs, frame: F
     if mode.stretch or Placeholder in map(type, args):
         mode.settle(tensors_in((args, kwargs)))
     return mode.run(func, args, kwargs)
-
-
-@_handles(*_named("data_ptr __dlpack__"))
-def _exposing(mode: StepMode, func: Func, args: Args, kwargs: Kwargs, frame: FrameType) -> Result:
-    """From now on the memory may be read and written unseen."""
-    result = _needs_real(mode, func, args, kwargs, frame)
-    with mode.working():
-        if args[0].is_cpu and Stretch.can_hold(args[0]):
-            exposed.add(memory_key(args[0]))
-    return result
 
 
 @_handles(*_getters("grad_fn"))

@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
+import zlib
 from collections.abc import Hashable
 from typing import NamedTuple
 
-import torch
 from torch import Tensor
 
 from symshape._compat import core
 from symshape.backends.traits import backend_of
 from symshape.backends.xla import bindings as xla
+from symshape.tensors.contents import contents
 from symshape.tensors.storage import Storage
 
 
@@ -103,5 +104,4 @@ class Memory:
             return id(self.storage.buffer)
         if backend_of(self.plain.device).compiles_per_shape:
             return xla.tensor_id(self.plain)
-        with core.no_autograd():
-            return _whole(self.plain).view(torch.uint8).sum().item()
+        return zlib.crc32(contents(self.plain.untyped_storage()))

@@ -25,8 +25,6 @@ HANDLERS: dict[Func, Func] = {}  # of the calls that are not simply followed
 
 
 class StepMode(Engine):
-    update: object = None  # the profiler's record of an optimizer's step that is under way
-
     @never_compiled
     def __torch_function__(
         self, func: Func, types: Types, args: Args = (), kwargs: Kwargs | None = None

@@ -23,6 +23,7 @@ from symshape.dispatch.mirrors import Mirror
 from symshape.dispatch.overloads import info_of, written_by
 from symshape.runtime.log.records import RecompileRecord
 from symshape.runtime.scope import Scope
+from symshape.steps.addressed import OVERWRITTEN, Addressed
 from symshape.steps.calls import Number
 from symshape.steps.memory import Memory
 from symshape.symbolic.terms import Term
@@ -87,9 +88,9 @@ class OpLog(core.TorchDispatchMode):
     A *root* is a value with memory of its own, and every other value is a view of one.
     """
 
-    def __init__(self, scope: Scope, device: torch.device) -> None:
+    def __init__(self, scope: Scope, device: torch.device, addressed: Addressed) -> None:
         super().__init__()
-        self.scope, self.device = scope, device
+        self.scope, self.device, self.addressed = scope, device, addressed
         self.is_lazy = backend_of(device).compiles_per_shape
         self.ops: list[Op | Seed] = []
         self.host_ops: list[HostOp] = []
@@ -221,12 +222,22 @@ class OpLog(core.TorchDispatchMode):
             written = tuple(self.roots[ref] for ref in targets if type(ref) is Ref)
             for root in filter(self.memories.__contains__, written):
                 self.memories[root].back_up()
+            if not self.addressed.are_intact(self.addressed_by(op, given)):
+                self.give_up(OVERWRITTEN)
             result = op(*args, **kwargs)
+            for root in filter(self.addressed.memories.__contains__, written):
+                self.addressed.note(root)
             if cause := self.cause or _obstacle(op, args, kwargs):
                 self.give_up(cause)
             else:
                 self._note(Op(op, *given, None, written), tensors_in((args, kwargs)), result)  # type: ignore[call-arg]
             return result
+
+    def addressed_by(self, op: OpOverload, given: Argument) -> set[Ref]:
+        """The inputs in the host's memory whose data it uses."""
+        if self.is_lazy or info_of(op).is_view:
+            return set()
+        return {self.roots[ref] for ref in leaves(given, Ref)}.intersection(self.addressed.memories)
 
     def _literal(self, tensor: Tensor) -> Tensor:
         if tensor.device != self.device:

@@ -89,11 +89,11 @@ class Describer:
     def flush(self, request: Request, subject: Tensor | None) -> Flush:
         """``Unfollowable`` if the program can only go on with the real tensors."""
         flush = Flush(Kind.CUT) if request.is_cut else self._choose(request)
-        if flush.kind is not Kind.CUT:
-            variables = self.stretch.variables().items()
-            flush.variables = {name: self._ref(variable.value) for name, variable in variables}
-            if self.pending:
-                flush.flag = self._ref(self.pending.flags[self.stretch.device])
+        for name, variable in self.stretch.variables().items():
+            if variable.capacity or not request.is_cut:
+                flush.variables[name] = self._ref(variable.value)
+        if self.pending and not request.is_cut:
+            flush.flag = self._ref(self.pending.flags[self.stretch.device])
         if subject is not None and flush.kind is not Kind.COMMIT:
             flush.subject = self._kept(subject)
             if node := core.node_of(subject):

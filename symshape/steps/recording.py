@@ -64,7 +64,7 @@ class Recorder:
 
     def __init__(self, stretch: Stretch, context: Context) -> None:
         self.stretch, self.context = stretch, context
-        self.log = OpLog(stretch.scope, stretch.device)
+        self.log = OpLog(stretch.scope, stretch.device, stretch.addressed)
         self.log.link(*stretch.linked)
         self.slots = WeakIdKeyDictionary()  # of results
         self.origins: dict[int, Origin] = {}
@@ -288,7 +288,11 @@ class _Watch:
         draws = seeds.draws_between(self.seed, stretch.random_state()) if stretch.is_lazy else 0
         if draws is None:
             return log.give_up("it sets XLA's seed")
-        node.is_urgent = not stretch.is_lazy and _is_urgent(log.ops[ops:], given)
+        if not stretch.is_lazy:
+            run = [op for op in log.ops[ops:] if type(op) is Op]
+            node.is_urgent = _is_urgent(run, given)
+            node.reads = {ref for op in run for ref in log.addressed_by(op.op, op[1:3])}
+            node.writes = {ref for op in run for ref in op.written if ref in node.reads}
         if draws or node.is_urgent:
             stretch.seeds.append(self.seed)
             self.recorder.note_seed(ops)
@@ -313,10 +317,10 @@ def _is_known(change: Declared) -> bool:
     return change.variable.known is not None
 
 
-def _is_urgent(ops: list[Op | Seed], given: list[Tensor]) -> bool:
+def _is_urgent(ops: list[Op], given: list[Tensor]) -> bool:
     """On an eager device, whether the call has to run at its own line."""
     has_indices = any(not (x.is_floating_point() or x.dtype is torch.bool) for x in given)
-    return any(_is_urgent_op(op.op, has_indices) for op in ops if type(op) is Op)
+    return any(_is_urgent_op(op.op, has_indices) for op in ops)
 
 
 @functools.lru_cache(maxsize=4096)

@@ -66,7 +66,7 @@ def replay(stretch: Stretch, context: Context) -> bool:
     stretch.grads = {}
     run = _Replay(stretch, context, live, changes)
     try:
-        with unreported(context), _random_state(stretch) as run.go_to:
+        with unreported(context), stretch.addressed.rewound(), _random_state(stretch) as run.go_to:
             run.all()
     finally:
         run.redo(len(changes))
@@ -141,6 +141,7 @@ class _Replay:
             yield
         finally:
             self.context.state[Pending], recorder.first_grads = pending, {}
+            stretch.addressed.forget()
             with pristine(), core.no_functions():
                 for memory, value in zip(memories, now):
                     ref = recorder.log.ref(memory.data)

@@ -23,6 +23,7 @@ from symshape.runtime.journal import Declared
 from symshape.runtime.log.records import Variable
 from symshape.runtime.log.source import Site, user_site
 from symshape.runtime.scope import Handle, Scope
+from symshape.steps.addressed import Addressed
 from symshape.steps.calls import Opaque, Unfollowable
 from symshape.steps.memory import Memory
 from symshape.steps.ops import HostOp, Ref
@@ -34,7 +35,7 @@ from symshape.tensors.placeholder import Meta, Placeholder, blank
 from symshape.tensors.tensor import GradTracked, Tracked, is_strideless_view, layout_of, memory_key
 
 _FIRST_SLOT = 2  # as keys, 0 and 1 are False and True
-exposed: weakref.WeakSet[Hashable] = weakref.WeakSet()  # memories whose address has been taken
+_MOST_COMPARED = 1 << 26  # bytes of an input that is no weight, of which a call may read but a few
 _PLAIN = {Tensor, torch.nn.Parameter, GradTracked}
 
 
@@ -70,6 +71,7 @@ class Stretch:
         self.versions: dict[int, int] = {}
         self.knowledge: dict[int, tuple[Interval, Mirror | None]] = {}
         self.memories: dict[int, Memory] = {}  # by the id of its key
+        self.addressed = Addressed()
         self.results: dict[int, weakref.ref[Tensor]] = {}
         self.metas: dict[int, Meta] = {}
         self.grads: dict[int, Tensor | None] = {}  # of leaves, where the real ones are out of date
@@ -104,6 +106,7 @@ class Stretch:
             memory.backup = memory.original = None
         for table in (self.inputs, self.slots, self.memories, self.grads, self.values):
             table.clear()
+        self.addressed = Addressed()
         self.results.clear()
         self.handles.clear()
         self.linked.clear()
@@ -273,11 +276,13 @@ class Stretch:
         elif base is not None and is_strideless_view(tensor):
             data, layout = base, layout_of(tensor)  # type: ignore[assignment]
         is_plain = type(key) is torch.UntypedStorage
-        if type(key) is torch.UntypedStorage and not self.is_lazy and _is_exposed(key):
-            raise Unfollowable("it takes a tensor whose memory numpy or another process has too")
         memory = self.memories.get(id(key))
         if memory is None:
-            memory = self.memories[id(key)] = Memory(len(self.memories), key, data)
+            memory = Memory(len(self.memories), key, data)
+            if type(key) is torch.UntypedStorage and not self.is_lazy:
+                _require_comparable(key, tensor)
+                self.addressed.memories[memory.ref] = key
+            self.memories[id(key)] = memory
         elif is_plain and not self._is_like(data, memory.plain):
             raise Unfollowable("it takes two tensors that share memory in a way that is not known")
         if self.is_sharded and not data.is_cpu:
@@ -304,7 +309,7 @@ class Stretch:
                     users = self.memories[key := id(memory_key(value))].users
                 users.pop()
                 if not users:
-                    del self.memories[key]
+                    self.addressed.memories.pop(self.memories.pop(key).ref, None)
         self.count = count
 
     def changed_inputs(self) -> list[int]:
@@ -323,8 +328,11 @@ class Stretch:
             )
 
 
-def _is_exposed(memory: torch.UntypedStorage) -> bool:
-    return not memory.resizable() or memory.is_shared() or memory in exposed
+def _require_comparable(memory: torch.UntypedStorage, tensor: Tensor) -> None:
+    if not memory.resizable() or memory.is_shared():
+        raise Unfollowable("it takes a tensor whose memory numpy or another process has too")
+    if memory.nbytes() > _MOST_COMPARED and not isinstance(tensor, torch.nn.Parameter):
+        raise Unfollowable("it takes a tensor of more than 64 MiB that is no parameter")
 
 
 def _end(scope: Scope, release_hooks: Callable[[], None]) -> None:

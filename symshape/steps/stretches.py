@@ -16,6 +16,7 @@ from symshape.runtime.context import Context, current_site, local
 from symshape.runtime.log.source import Site
 from symshape.runtime.pending import Pending, read_checks
 from symshape.steps import charging, flushing, guessing, keys, replaying
+from symshape.steps.addressed import OVERWRITTEN
 from symshape.steps.auto.compiles import program_at
 from symshape.steps.auto.watcher import Watcher
 from symshape.steps.calls import State, Unfollowable
@@ -236,6 +237,9 @@ class Stretches:
             return subject
         with self.own():
             self.show_watcher()
+            if not (request.is_cut or stretch.addressed.are_intact(stretch.addressed.used)):
+                self.make_real(OVERWRITTEN)
+                return subject
             count, key = stretch.count, list[Hashable]([request])
             try:
                 keys.describe(stretch, [subject], key, [])
@@ -294,6 +298,7 @@ class Stretches:
         if stretch.recorder and not stretch.is_lazy and flush.kind is not Kind.SUSPEND:
             if flush.kind is Kind.COMMIT:  # all is computed already, and no compile is to be had
                 self._close(stretch)
+            stretch.addressed.owed.clear()
             return None
         if stretch.recorder:
             replaying.retract(stretch, self.context)
@@ -328,18 +333,21 @@ class Stretches:
             except SymShapeError:
                 self.abandon("another thread wrote to an input")
                 raise
+            if flush.kind is Kind.CUT and not stretch.addressed.are_intact(flush.graph.inputs):
+                raise Unfollowable(OVERWRITTEN)
             try:
                 if guessed is None:
                     flushing.compute(stretch)
             except (RuntimeError, IndexError) as error:  # which the calls raise again, for real
                 raise Unfollowable(f"its graph raised {type(error).__name__}") from error
-            if flush.kind is Kind.CUT:
-                return None
             maker = guessed or flushing.Maker(stretch, flush, stretch.values)
             if flushing.overflows(stretch, self.context, maker):
                 raise Unfollowable("a size outgrew its capacity")
             if flush.kind is Kind.PEEK and flushing.has_failed(maker):
                 raise Unfollowable("a check failed")
+            if flush.kind is Kind.CUT:
+                flushing.write_through(stretch)
+                return None
         return maker
 
     def _suspend(self, stretch: Stretch) -> None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import enum
 import weakref
-from collections.abc import Hashable, Sequence
+from collections.abc import Collection, Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -33,7 +33,7 @@ class Kind(enum.Enum):
     COMMIT = "All becomes real, and the stretch ends."
     PEEK = "A value is read, and the stretch goes on, since gradients have yet to pass through it."
     SUSPEND = "The step ends, but what gradients may yet pass through stays a placeholder."
-    CUT = "The ops so far run, and that is all."
+    CUT = "The ops so far run, and their writes reach the host's memory."
 
 
 class Match(NamedTuple):
@@ -71,6 +71,8 @@ class Node:
     layouts: Sequence[tuple[Layout, Event]] = ()  # that it is the first to give, for reports
     effects: Effects | None = None
     host_ops: dict[Ref, HostOp] | None = None  # by each of their results
+    reads: Collection[Ref] = ()  # inputs in the host's memory whose data its ops use
+    writes: Collection[Ref] = ()  # those of them that they change
     digest: int = 0
     is_simple: bool = False  # it gives one tensor, and does nothing else
     is_urgent: bool = False  # it draws on the host's generator, or may raise on its data

@@ -6,18 +6,20 @@ import math
 import weakref
 from collections.abc import Hashable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
 
 from symshape._compat import core
+from symshape.layouts.layout import extent
 from symshape.runtime.context import here
 from symshape.runtime.scope import Scope
 from symshape.runtime.sizes import Held, hold, learn, to_term
 from symshape.runtime.symbols import new_symbol
 from symshape.symbolic.intervals import ANYTHING, Interval
 from symshape.symbolic.terms import Dim, eq
+from symshape.tensors.contents import contents, is_addressable
 from symshape.tensors.tensor import Tracked, layout_of, memory_key
 
 SYMINTS = "symints"  # the topic for the symbols that stand for a tensor's entries
@@ -66,6 +68,7 @@ class _Notes:
     version: int
     dtype: torch.dtype
     range: Interval = ANYTHING  # of the whole memory, and so of every view
+    described: bytes | None = None  # the host's memory, as it was when these held
     by_layout: dict[tuple[Hashable, int, Hashable], Any] = field(default_factory=dict)
 
 
@@ -74,12 +77,22 @@ class _NotesByMemory(weakref.WeakKeyDictionary[Hashable, _Notes]):
 
 
 def _notes(tensor: Tensor) -> _Notes:
-    """The version counter tells of writes that no block saw."""
+    """The version counter and the bytes tell of writes that no block saw."""
     entries, key = here().scope.state[_NotesByMemory], memory_key(tensor)
     found, version = entries.get(key), core.version(tensor)
-    if found is None or found.version < version or found.dtype != tensor.dtype:
+    is_old = found is None or found.version < version or found.dtype != tensor.dtype
+    if found is None or is_old or (found.described and _differs(tensor, found.described)):
         found = entries[key] = _Notes(version, tensor.dtype)
     return found
+
+
+def _differs(tensor: Tensor, described: bytes) -> bool:
+    """Only its own part is compared, as it may be a few entries of a great many."""
+    now, start = contents(memory_key(tensor)), 0  # type: ignore[arg-type]
+    if type(tensor) is not Tracked:
+        width, end = tensor.element_size(), cast(int, extent(layout_of(tensor)))
+        now, start = now[: end * width], int(tensor.storage_offset()) * width
+    return not described.startswith(now[start:], start)
 
 
 def _place(tensor: Tensor) -> Hashable:
@@ -128,6 +141,8 @@ def hand_over(old: Scope, new: Scope) -> None:
 def describe(tensor: Tensor, values: Values, written: bool = False) -> None:
     """Note the values of a tensor that fills its memory. ``written`` if that was in place."""
     entry = _notes(tensor)
+    if values != Values() and is_addressable(memory := memory_key(tensor)):
+        entry.described = bytes(contents(memory))
     if tensor.dtype != torch.bool:
         limits, (low, high) = torch.iinfo(tensor.dtype), values.range
         unbounded = tensor.dtype == torch.int64 and math.inf in (-low, high)

@@ -13,6 +13,7 @@ import random
 import re
 import textwrap
 
+import numpy as np
 import pytest
 import torch
 import torch.utils.checkpoint
@@ -86,6 +87,15 @@ _BOOKKEEPING = [
     "if kept: kept[-1].fill_(3)",
     "if turns: total = -total",
 ]
+# On the CPU, through addresses that were taken before any block.
+_UNSEEN = [
+    "log.append(float(raw_table.sum() + raw_w[0]))",
+    "row.mul_(gain); log.append(float(raw_table[0, 1]))",
+    "if turns: raw_table[0] = gain",
+    "if turns: raw_w[1] *= gain",
+    "log.append(row * 2); raw_table[0] += turns; log.append(row * 2); raw_table[0] -= turns",
+    "row.add_(1); raw_table[0, 0] *= not turns",
+]
 
 
 def _tensor_lines(rng, resizes):
@@ -113,7 +123,7 @@ def _with_shardings(rng, lines):
     return lines
 
 
-def program(rng, resizes, draws, split=None):
+def program(rng, resizes, on_host, split=None):
     """Its source, and the globals of each step."""
     lines, batches = _tensor_lines(rng, resizes)
     names = [line.partition(" =")[0] for line in lines]
@@ -126,7 +136,8 @@ def program(rng, resizes, draws, split=None):
         rng.choice(_FORWARDS),
         "loss = (h[0] * values / 50).sin().sum() / 9 + h.square().mean()",
     ]
-    extras = rng.sample(_BOOKKEEPING + ["log.append(torch.rand_like(table))"] * draws, 3)
+    extras = rng.sample(_BOOKKEEPING + ["log.append(torch.rand_like(table))"] * on_host, 3)
+    extras += rng.sample(_UNSEEN, rng.choice([0, 0, 0, 1, 2])) if on_host else []
     when, update = rng.choice(["inside"] * 5 + ["after"] * 3 + ["next step"]), rng.choice(_UPDATES)
     tail += ["loss.backward()", update] * (when == "inside")
     for extra in extras:
@@ -154,7 +165,9 @@ def program(rng, resizes, draws, split=None):
 def _start(device):
     w, table = torch.tensor([0.5, -1, 2]).to(device).requires_grad_(), torch.ones(2, 3).to(device)
     state = {"sum": torch.zeros(()).to(device), "calls": 1, "backwards": 0, "view": table[1]}
+    exported = {"raw_w": w.detach(), "raw_table": table} if device == "cpu" else {}
     return {
+        **{name: np.from_dlpack(x) for name, x in exported.items()},
         **{**programs.MODULES, "checkpoint": torch.utils.checkpoint.checkpoint, "device": device},
         **{"Stop": Stop, "Scaled": Scaled, "optimizer": torch.optim.SGD([w], 0.01, momentum=0.5)},
         **{"w": w, "table": table, "row": table[0], "state": state},
@@ -213,7 +226,7 @@ def check(seed, device, split=None):
     options = {"auto": rng.random() < 0.3, "padding": "bound" if device == "cpu" else "auto"}
     if how == "capture":
         options["padding"] = rng.choice(["auto", "bucket"])
-    source, steps = program(rng, options["auto"], draws=device == "cpu", split=split)
+    source, steps = program(rng, options["auto"], on_host=device == "cpu", split=split)
     wanted = run(source, steps, "cpu", lambda function: function)
     try:
         with cheap_rungs() if rng.random() < 0.5 else contextlib.nullcontext():

@@ -66,7 +66,6 @@ def test_only_a_handler_that_would_go_on_makes_a_check_a_sync(device):
             pytest.fail("eager raises here")
 
 
-@pytest.mark.xla  # for its torch, 2.9. Later ones export by a pointer that cannot be refused so.
 def test_a_bare_pointer_to_a_tracked_tensor_is_an_error_and_no_crash():
     to_dlpack = torch.utils.dlpack.to_dlpack  # as after `from ... import`
     with symshape.track(padding="bound"), pytest.raises(RuntimeError, match="data pointer"):
