@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import sys
 import threading
+import traceback
 from collections.abc import Iterator
 from typing import TypeVar
 
@@ -30,6 +31,16 @@ _unwrapped = private("torch._C", "_functorch.get_unwrapped")
 
 def in_forward_ad() -> bool:
     return forward_ad._current_level >= 0
+
+
+def beneath_func_transform() -> bool:
+    """Also while it passes an op down, for which it takes itself off torch's stack."""
+    frames = traceback.walk_stack(sys._getframe())
+    modules = (frame.f_globals.get("__name__") for frame, _ in frames)
+    return in_func_transform() or not _TRANSFORMS.isdisjoint(modules)
+
+
+_TRANSFORMS = {"torch._functorch.eager_transforms", "torch._functorch.vmap"}
 
 
 def in_functionalize() -> bool:

@@ -25,6 +25,7 @@ from symshape.tensors.tensor import layout_of
 
 _MOST_ENTRIES = 1 << 16
 _UNREPEATABLE = ("empty", "as_strided", "_unsafe", "detach_")
+_ORDERING = ("aten::sort", "aten::topk", "aten::kthvalue")  # equal entries, in a device's own way
 
 
 @dataclasses.dataclass(eq=False)
@@ -80,7 +81,8 @@ def follow(call: Call, result: Result) -> None:
     args, kwargs = map_values(
         lambda v: next(supply) if isinstance(v, Tensor) else v, (args, kwargs)
     )
-    copies = run(info.op, args, kwargs)
+    has_own_order = info.name in _ORDERING and not kwargs.get("stable")
+    copies = run(info.op, args, kwargs)[: 1 if has_own_order else None]
     for tensor, mirror in zip(results, copies):
         known.remember(tensor, Mirror, mirror)
     if recording := local.recording:

@@ -9,8 +9,10 @@ from torch import Tensor
 
 from symshape._compat import core
 from symshape._compat.core import Args, Argument, Func, Kwargs, OpOverload, Result, Types
+from symshape._compat.transforms import beneath_func_transform
 from symshape._compat.trees import leaves, map_values, tensors_in
 from symshape.backends.traits import backend_of
+from symshape.dispatch.interop.transformed import PLAIN_QUERIES
 from symshape.dispatch.meta.queries import QUERIES
 from symshape.dispatch.modes import DispatchMode, Tracking
 from symshape.runtime.context import Context, active, here, untracked, using
@@ -46,8 +48,9 @@ class _Reentry:
     def op(self, op: OpOverload, args: Args, kwargs: Kwargs) -> Result:
         """As in the backward of a plain loss. Functionalize has unwrapped XLA's plain arguments."""
         realize_beneath_autograd(op, tensors_in((args, kwargs)))
-        if query := QUERIES.get(op):
-            return query(*args)
+        if op in QUERIES:  # with no mode to call again, a transform's wrappers need plain sizes
+            is_plain = not active() and beneath_func_transform()
+            return QUERIES[PLAIN_QUERIES.get(op, op) if is_plain else op](*args)
         context = active() or _context_after(args, kwargs)
         wrappers = {id(t): core.to_functional(t) for t in tensors_in((args, kwargs)) if _is_bare(t)}
         args, kwargs = map_values(lambda value: wrappers.get(id(value), value), (args, kwargs))

@@ -32,7 +32,7 @@ from symshape.ops._kit.windows import (
     window_maxima,
 )
 from symshape.runtime.checks import require
-from symshape.symbolic.terms import Dim, Term
+from symshape.symbolic.terms import Dim, Term, product
 from symshape.tensors.padded.value import Padded
 
 
@@ -57,6 +57,8 @@ def average(op: OpOverload, x: Padded, other: Padded | Sequence[Dim]) -> Result:
     rank = spatial_rank(op)
     old, new = (other.sizes, x.sizes) if isinstance(other, Padded) else (x.sizes, other)
     old, new = old[-rank:], new[-rank:]
+    if isinstance(other, Padded):
+        require(product(new) > 0, "Expected grad_output to have non-zero spatial sizes")
     if not (Term in map(type, (*old, *new)) or lacks(x.device, "adaptive_avg_pool")):
         return by_plane(op, rank, x, other)
     if not is_poolable(x.data, rank) or len(new) != rank or 0 in new:

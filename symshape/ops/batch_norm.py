@@ -39,9 +39,10 @@ def _with_eagers_statistics(op: OpOverload, x: Tensor, *args: Argument) -> Resul
     """torch's decomposition, whose saved statistics are those of one device or another."""
     by_torch = operators.decomposition_of(op)
     assert by_torch is not None
+    training = named_arguments(op, (x, *args)).get("training", "no_training" not in op.name())
+    require(not training or x.numel() > 0, "input tensor must have at least one element")
     result, *rest = by_torch(widened(x), *args)
     dtype = next((t.dtype for t in tensors_in(args)), x.dtype)
-    training = named_arguments(op, (x, *args)).get("training", "no_training" not in op.name())
     rest[:2] = (t.to(dtype) if training else t.new_empty(0, dtype=dtype) for t in rest[:2])
     return result.to(x.dtype), *rest
 
@@ -153,6 +154,9 @@ def instance_norm(
     eps: float,
     cudnn_enabled: bool = True,
 ) -> Tensor:
+    if weight is not None or bias is not None:
+        message = "instance_norm with a weight needs a sample and a channel"
+        require(product(layout_of(input).sizes[:2]) > 0, message, IndexError)
     if not use_input_stats:
         return batch_norm(
             input.contiguous(), weight, bias, running_mean, running_var, False, momentum, eps

@@ -23,7 +23,7 @@ from symshape.layouts.views import wrap_dim
 from symshape.ops._kit.buffers import at_capacity, cut_to
 from symshape.ops._kit.composite import composite_with_func
 from symshape.ops._kit.spectra import TRANSFORMS, dims_and_lengths, named, require_signals
-from symshape.runtime.checks import require
+from symshape.runtime.checks import require, require_all
 from symshape.runtime.context import here
 from symshape.runtime.numbers.symint import to_symints
 from symshape.runtime.sizes import holds
@@ -56,6 +56,7 @@ def _by_chirps(x: Tensor, is_inverse: bool) -> Tensor:
     if scope.is_exact(size) and scope.on_host(size) == capacity:  # nothing is padded
         plain = torch.fft.ifft(buffer, norm="forward") if is_inverse else torch.fft.fft(buffer)
         return cut_to(plain, x.shape)
+    require_all(~buffer.isinf(), "a Fourier transform of a padded length cannot take an infinity")
     length = torch.full((), x.shape[-1], device=x.device).clamp(min=1)
     width = 1 << (2 * capacity - 2).bit_length()
     places = torch.arange(width, device=x.device)

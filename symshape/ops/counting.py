@@ -21,6 +21,7 @@ from symshape.runtime.capacity import capacity_of, reserve
 from symshape.runtime.checks import require, require_all
 from symshape.runtime.sizes import holds, on_device, to_term
 from symshape.runtime.symbols import new_symbol, simplify
+from symshape.runtime.syncs import decide
 from symshape.symbolic.terms import Dim, eq, maximum, minimum, product
 from symshape.tensors import known
 from symshape.tensors.known import Values
@@ -149,7 +150,8 @@ def bincount(
     if weights is not None:
         require(weights.ndim == 1, "weights should be 1-d and have the same length as input")
         agree(x.sizes[0], weights.sizes[0], message="weights should have the same length as input")
-        amounts = fit(weights.data, x.data.shape)
+    if weights is not None and decide(x.sizes[0] > 0, "the dtype of a weighted bincount"):
+        amounts = fit(weights.data, x.data.shape)  # of nothing, eager's counts are integers
         amounts = amounts if amounts.dtype == torch.float32 else amounts.double()
     (capacity,) = reserve((size,), amounts.dtype)
     bins = x.filled(capacity).clamp(0, capacity)

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import collections
 import functools
+import itertools
 import math
 from collections.abc import Iterator, Sequence
 
@@ -27,7 +28,7 @@ from symshape.ops._kit.buffers import at_capacity, cut_to
 from symshape.ops._kit.composite import composite, composite_with_func, needs_gradient, precondition
 from symshape.ops._kit.reducing import Dims
 from symshape.runtime.capacity import capacities_of
-from symshape.runtime.checks import require_all
+from symshape.runtime.checks import require, require_all
 from symshape.runtime.context import here, using
 from symshape.runtime.scope import Scope
 from symshape.runtime.sizes import Size, to_terms
@@ -89,6 +90,11 @@ def _on_buffers(signature: str, func: Func, *args: Argument, **options: Argument
         or not all(options.get(name, True) for name in ("unpack_data", "unpack_pivots"))
     ):
         return NotImplemented
+    for (matrix, _), (vector, letters) in itertools.pairwise(operands):
+        if letters in ("P", "K"):  # a part of the factorization, which is not broadcast
+            require(vector.dim() == matrix.dim() - 1, "the factors must have one batch")
+            for pair in zip(matrix.shape[:-2], vector.shape):
+                shared_size(*pair)
     found = collections.defaultdict(list)
     for x, letters in operands:
         for letter, size in zip(letters, x.shape[-len(letters) :]):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
+from collections.abc import Iterator
 
 import torch
 import torch.nn.functional as F
@@ -21,8 +22,8 @@ from symshape.dispatch.registry import (
     rule,
     where_lacking,
 )
-from symshape.ops._kit.broadcasting import broadcast_to, common_sizes
-from symshape.ops._kit.composite import composite, dynamic_or_lacking
+from symshape.ops._kit.broadcasting import broadcast_to, broadcasts_to, common_sizes
+from symshape.ops._kit.composite import composite, dynamic_or_lacking, precondition
 from symshape.ops._kit.dtypes import where_overflowing, widened
 from symshape.ops._kit.reducing import MEAN, NONE, SUM, reduced, true_mean
 from symshape.runtime.checks import require_all
@@ -112,6 +113,11 @@ def compared(func: Func, input: Tensor, target: Tensor, **options: Argument) -> 
         losses = losses * broadcast_to(options["weight"], losses.shape)
         return reduced(losses, _reduction_among(**options))
     return watched(body, input, target, **options)
+
+
+@precondition("F.soft_margin_loss")
+def takes_the_target(input: Tensor, target: Tensor, **options: Argument) -> Iterator[bool]:
+    return broadcasts_to(target, input)
 
 
 def _reduction_among(

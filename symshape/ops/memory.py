@@ -11,6 +11,7 @@ from torch import Tensor
 from symshape._compat import core
 from symshape._compat.core import Argument, Func, OpOverload, Result
 from symshape._compat.names import aten
+from symshape._compat.transforms import is_transformed
 from symshape.backends.traits import backend_of
 from symshape.dispatch.call import Call
 from symshape.dispatch.interop.memory import has_plain_alias, plain_alias
@@ -32,6 +33,7 @@ from symshape.tensors import rebinding
 from symshape.tensors.storage import Storage
 from symshape.tensors.tensor import (
     Tracked,
+    become,
     bind,
     format_order,
     is_strideless_view,
@@ -236,6 +238,29 @@ def set_data(func: Func, x: Tensor, value: object) -> Result:
     twin.requires_grad_(x.requires_grad).grad = x.grad if x.shape == twin.shape else None
     rebinding.replace(x, twin)
     return None
+
+
+@function("Tensor.t_", "Tensor.transpose_", "Tensor.swapaxes_", "Tensor.swapdims_")
+def transpose_in_place(func: Func, x: Tensor, *args: Argument, **kwargs: Argument) -> Result:
+    """A plain tensor with no strides becomes a view of what it was, which keeps the history."""
+    if type(x) is Tracked or backend_of(x.device).has_strides or not x.requires_grad:
+        return NotImplemented
+    if is_transformed() or (x.is_leaf and torch.is_grad_enabled()):
+        return NotImplemented
+    if x.retains_grad or not (x.is_leaf or torch.is_grad_enabled()):
+        raise refusal(
+            "transposes in place a plain tensor with a gradient history, after retain_grad or "
+            "with gradients off.\nUse the op that returns a new tensor."
+        )
+    transposed = getattr(Tensor, func.__name__.removesuffix("_"))
+    torch.autograd.graph.increment_version(x)
+    if x.is_leaf:
+        set_data(core.TensorBase.data.__set__, x, transposed(x.detach(), *args, **kwargs))
+        return x
+    transposed(x, *args, **kwargs)  # for its errors
+    become(x, old := x.detach())
+    become(x, transposed(old, *args, **kwargs))
+    return x
 
 
 def _has_to_stay(x: Tensor) -> bool:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 import torch
 from torch import Tensor
@@ -14,8 +14,8 @@ from symshape._compat.names import aten
 from symshape._compat.transforms import in_func_transform
 from symshape.dispatch.registry import annotation, function, pointwise
 from symshape.layouts.layout import Sizes
-from symshape.ops._kit.broadcasting import common_sizes, stretch
-from symshape.ops._kit.composite import composite, is_dynamic_with_gradient
+from symshape.ops._kit.broadcasting import broadcasts_to, common_sizes, stretch
+from symshape.ops._kit.composite import composite, is_dynamic_with_gradient, precondition
 from symshape.ops._kit.ranges import hull, is_whole, range_of_value
 from symshape.runtime.numbers.wrappers import SYMBOLIC
 from symshape.symbolic.intervals import Interval, combine
@@ -81,6 +81,14 @@ def broadcast_tensors(func: Func, *tensors: Tensor) -> Result:
         return NotImplemented
     sizes = common_sizes(*(t.shape for t in tensors))
     return tuple(stretch(tensor, sizes).expand(sizes) for tensor in tensors)
+
+
+@precondition("isclose")
+def compares_nans_in_place(
+    input: Tensor, other: Tensor, rtol: float = 0, atol: float = 0, equal_nan: bool = False
+) -> Iterator[bool]:
+    if equal_nan and (input.is_floating_point() or input.is_complex()):
+        yield from broadcasts_to(other, input)
 
 
 _POWERS = ("pow", "pow_", "__pow__", "__rpow__", "__ipow__")

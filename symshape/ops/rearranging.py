@@ -3,16 +3,22 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
+from symshape._compat import operators
 from symshape._compat.core import Argument, Func, OpOverload
 from symshape._compat.names import aten
-from symshape.dispatch.registry import decompose_as_torch_does, function, rule, where_empty
+from symshape.dispatch.registry import (
+    decompose_as_torch_does,
+    decomposition,
+    function,
+    rule,
+    where_empty,
+)
 from symshape.layouts.views import wrap_dim
-from symshape.ops._kit.composite import precondition
 from symshape.ops._kit.moving import moved, places_of
 from symshape.ops._kit.ranges import keeps_range
 from symshape.runtime.checks import require
@@ -21,13 +27,16 @@ from symshape.symbolic.terms import Dim, maximum, product
 from symshape.tensors.padded import strided
 from symshape.tensors.padded.value import Padded
 
-decompose_as_torch_does(aten.rot90, aten.diag_embed, aten.pixel_shuffle, aten.pixel_unshuffle)
+decompose_as_torch_does(aten.rot90, aten.diag_embed, aten.pixel_shuffle)
 
 
-@precondition("pixel_unshuffle")
-def has_pixels(input: Tensor, downscale_factor: int) -> Iterator[bool]:
+@decomposition(aten.pixel_unshuffle.default)
+def pixel_unshuffle(x: Tensor, factor: int) -> Tensor:
     """Eager gives an empty tensor back in its old shape, which is right for a factor of 1."""
-    yield downscale_factor == 1 or input.numel() > 0
+    require(factor == 1 or x.numel() > 0, "pixel_unshuffle needs a tensor that is not empty")
+    by_torch = operators.decomposition_of(aten.pixel_unshuffle.default)
+    assert by_torch is not None
+    return by_torch(x, factor)
 
 
 @rule(aten.flip.default)

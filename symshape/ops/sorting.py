@@ -7,7 +7,7 @@ import functools
 import torch
 from torch import Tensor
 
-from symshape._compat.core import Argument, OpOverload, Result
+from symshape._compat.core import Args, Argument, OpOverload, Result
 from symshape._compat.names import aten
 from symshape.dispatch.registry import annotation, rule
 from symshape.layouts.views import wrap_dim
@@ -23,12 +23,43 @@ from symshape.tensors.padded import strided
 from symshape.tensors.padded.compact import quotient
 from symshape.tensors.padded.value import Padded, fit, replaced
 
+_library = torch.library.Library("symshape", "FRAGMENT")
+_library.define(
+    "picked(str op, Tensor x, Tensor n, Tensor k, int room, int dim, bool[] flags) -> Tensor"
+)
+
+
+def _blank(op: str, x: Tensor, n: Tensor, k: Tensor, room: int, dim: int, flags: Args) -> Tensor:
+    return x.new_zeros(replaced(x.shape, dim, room), dtype=torch.int64)
+
+
+def _picked(op: str, x: Tensor, n: Tensor, k: Tensor, room: int, dim: int, flags: Args) -> Tensor:
+    indices, length, count = _blank(op, x, n, k, room, dim, flags), int(n), int(k)
+    if not 0 < count <= length <= x.shape[dim]:  # it is empty, or a check or a guess has failed
+        return indices
+    found = getattr(x.narrow(dim, 0, length), op)(*[count] * (op != "sort"), dim, *flags).indices
+    return indices.copy_(fit(found, indices.shape))
+
+
+_library.impl("picked", _picked, "CPU")
+_library.impl("picked", _blank, "Meta")
+
+
+def _eagers_indices(op: str, x: Padded, k: Dim, room: int, dim: int, *flags: bool) -> Tensor:
+    """On the CPU, by its own kernel. How that orders equal entries turns on the true length."""
+    n, count = (torch.as_tensor(on_device(n, x.device), device=x.device) for n in (x.sizes[dim], k))
+    return torch.ops.symshape.picked(op, x.data, n, count, room, dim, flags)
+
 
 @rule(aten.sort.default, aten.sort.stable)
 def sort(
     op: OpOverload, x: Padded, dim: int = -1, descending: bool = False, stable: bool | None = None
 ) -> Result:
-    indices = stable_order(x, wrap_dim(dim, x.ndim), descending)
+    dim = wrap_dim(dim, x.ndim)
+    if x.data.is_cpu and x.ndim and not stable:
+        indices = _eagers_indices("sort", x, x.sizes[dim], x.data.shape[dim], dim, descending)
+    else:
+        indices = stable_order(x, dim, descending)
     return x.like(safe.gather(x.data, dim, indices)), x.like(indices)
 
 
@@ -43,7 +74,10 @@ def topk(
     sizes = replaced(x.sizes, dim, k)
     if isinstance(k, int) and x.padding(dim) is None:
         return [Padded(data, sizes) for data in op(x.data, k, dim, largest, sorted)]
-    indices = fit(stable_order(x, dim, largest), replaced(x.data.shape, dim, capacity_of(k)))
+    if x.data.is_cpu:
+        indices = _eagers_indices("topk", x, k, capacity_of(k), dim, largest, sorted)
+    else:
+        indices = fit(stable_order(x, dim, largest), replaced(x.data.shape, dim, capacity_of(k)))
     return Padded(safe.gather(x.data, dim, indices), sizes), Padded(indices, sizes)
 
 
@@ -57,6 +91,10 @@ def _ranked(
     if first_nan:
         is_nan = x.like(x.data != x.data).filled(False, dim)
         indices = torch.where(is_nan.any(dim, True), is_nan.int().argmax(dim, True), indices)
+    return _entries(x, dim, indices, keepdim)
+
+
+def _entries(x: Padded, dim: int, indices: Tensor, keepdim: bool) -> Result:
     found = safe.gather(x.data, dim, indices), indices
     sizes = replaced(x.sizes, dim, *[1] * keepdim)
     return [Padded(data if keepdim else data.squeeze(dim), sizes) for data in found]
@@ -68,6 +106,8 @@ def kthvalue(op: OpOverload, x: Padded, k: Dim, dim: int = -1, keepdim: bool = F
         return NotImplemented
     dim = wrap_dim(dim, x.ndim)
     require(all_of(k >= 1, k <= x.sizes[dim]), "kthvalue(): selected number k out of range")
+    if x.data.is_cpu:
+        return _entries(x, dim, _eagers_indices("kthvalue", x, k, 1, dim, True), keepdim)
     return _ranked(x, dim, on_device(k - 1, x.device), keepdim)
 
 

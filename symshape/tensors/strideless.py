@@ -21,17 +21,24 @@ class Replayed(NamedTuple):
     is_neg: bool
 
 
-# By the view's id: the result, the version that it holds for, and what removes the entry.
-_replays: dict[int, tuple[Replayed | None, int, weakref.ref[Tensor]]] = {}
+# By the view's id: the result, the state that it holds for, and what removes the entry.
+_replays: dict[int, tuple[Replayed | None, object, weakref.ref[Tensor]]] = {}
 
 
 def replayed_view(view: Tensor, base: Tensor) -> Replayed | None:
     """What a plain view would be in eager, found by making it again from a base with strides."""
-    key, version = id(view), core.version(view)
-    if key not in _replays or _replays[key][1] != version:
+    key, state = id(view), _state(view, base)
+    if key not in _replays or _replays[key][1] != state:
         forget = weakref.ref(view, lambda _: _replays.pop(key, None))
-        _replays[key] = _replay(view, base), version, forget
+        _replays[key] = _replay(view, base), state, forget
     return _replays[key][0]
+
+
+def _state(view: Tensor, base: Tensor) -> object:
+    """``.data =`` counts as no version. Only functionalization has a record of it."""
+    if core.is_functional(view) and core.is_functional(base):
+        return core.view_steps(view), core.view_steps(base), base.shape
+    return core.version(view)
 
 
 def _replay(view: Tensor, base: Tensor) -> Replayed | None:

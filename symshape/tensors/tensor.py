@@ -166,7 +166,7 @@ def contiguity(
     layout, scope = tensor._layout, tensor._scope
     order = format_order(memory_format, len(layout.sizes))
     facts = scope.near(layout.symbols) if scope else frozenset()
-    return order is not None and to_symint(is_ordered(layout, order, facts))
+    return order is not None and to_symint(is_ordered(layout, order, facts), scope)
 
 
 def wrap(storage: Storage, layout: Layout, dtype: torch.dtype) -> Tracked:

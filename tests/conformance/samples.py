@@ -23,7 +23,6 @@ _EAGER_FAULTS = {
         linalg.cond trapezoid trapz linalg.solve_ex""",
     "variants": "_native_batch_norm_legit",  # whose `out=` takes other keywords
 }
-_UNSTABLE = ("sort", "argsort")  # rounding to bfloat16 makes ties, whose order is unspecified
 _UNINITIALIZED = ("empty", "new_empty", "resize_", "resize_as_")
 
 
@@ -149,8 +148,7 @@ def _variants(op, samples, setting, deterministic):
             ways += [torch.int32, torch.uint8]
         yield from (VariantCase(op, sample, setting.dim, deterministic, how) for how in ways)
     for dtype in (torch.bool, torch.uint8, torch.int32, torch.float64):
-        has_ties = op.name in (*_UNSTABLE, "kthvalue") and not dtype.is_floating_point
-        if op.supports_dtype(dtype, "cpu") and not has_ties:
+        if op.supports_dtype(dtype, "cpu"):
             for sample in _spread(op.sample_inputs("cpu", dtype, False), setting.samples):
                 yield Case(op, sample, setting.dim, deterministic)
 
@@ -207,7 +205,7 @@ def _op_cases(name, setting):
             yield from (FewRowsCase(op, sample, setting.dim, deterministic, n) for n in (0, 1))
         elif setting.subject == "autocast":
             if tree_leaves(sample.input)[0].numel():  # of nothing, eager never gets to cast
-                for lowered in (False,) if name in _UNSTABLE else (False, True):
+                for lowered in (False, True):
                     yield AutocastCase(op, sample, setting.dim, deterministic, lowered)
         else:
             yield Case(op, sample, setting.dim, deterministic)

@@ -50,6 +50,7 @@ def test_ops_match_eager_and_those_with_rules_do_not_sync(dim):
         ("second derivatives", "var prod cumprod matmul softmax nn.functional.layer_norm"),
         ("variants", "sum cumsum index_select nn.functional.cross_entropy sort cat"),
         ("few rows", "cumsum nn.functional.group_norm bincount nn.functional.pad.reflect"),
+        ("few rows", "_softmax_backward_data linalg.ldl_solve nn.functional.interpolate.area"),
         ("modules", "nn.BatchNorm1d nn.LayerNorm nn.GRUCell nn.Conv1d nn.CrossEntropyLoss"),
     ],
 )

@@ -183,7 +183,7 @@ def check(name, setting):
         backward = not (setting.subject in ("autocast", "variants") and expected.errors)
         if not backward:  # some of eager's formulas cannot mix dtypes
             expected = Run(case, setting._replace(device="cpu"), tracked=False, backward=False)
-        if expected.errors and setting.subject not in ("ops", "modules"):
+        if expected.errors and setting.subject not in ("ops", "modules", "few rows"):
             continue  # eager lacks the dtype, or the formula
         actual = Run(case, setting, tracked=True, backward=backward)
         error = _difference(actual, expected, topics)

@@ -62,3 +62,11 @@ def test_a_hosts_tensor_is_a_sync_only_where_the_cpu_stands_in(device):
         (host.to(device) * 2).sum()
         len(host[host > 0]), host.tolist()
     assert len(trace.syncs) == (3 if device == "cpu" else 0)
+
+
+@pytest.mark.xla
+@pytest.mark.parametrize("pick", [lambda x: x.topk(20), lambda x: x[x >= 0].sort()])
+def test_the_order_of_equal_entries_that_is_read_is_the_devices(pick):
+    with symshape.track(auto=True):
+        indices = pick((torch.arange(60) % 3).to("xla")).indices
+        assert indices.tolist() == indices.float().tolist()

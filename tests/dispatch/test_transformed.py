@@ -148,3 +148,16 @@ def test_strict_raises_where_autograd_would_ask_for_plain_strides():
     w = W.clone().requires_grad_()
     with pytest.raises(symshape.SyncError), symshape.track(padding="bound", strict=True):
         torch.func.jvp(lambda w: w[w > 0].sum(), (w,), (W,))
+
+
+@pytest.mark.parametrize(
+    ("transform", "device"),
+    [(grad, "cpu"), (jacrev, "cpu"), pytest.param(grad, "xla", marks=pytest.mark.xla)],
+)
+def test_a_transform_of_a_tensor_from_an_earlier_block(transform, device):
+    x = torch.arange(6.0)
+    with symshape.track(padding="bound"):
+        kept = x.to(device)[x.to(device) > 1]
+    function = transform(lambda v: (v[:, None] @ v[None]).sin().mean())
+    found = symshape.materialize(function(kept))
+    torch.testing.assert_close(found, function(x[x > 1]), check_device=False)

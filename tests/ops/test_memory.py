@@ -76,3 +76,55 @@ def test_a_view_keeps_its_elements_through_a_change_before_the_block(change, dev
 
     wanted = program("cpu", contextlib.nullcontext)
     torch.testing.assert_close(program(device, symshape.track), wanted)
+
+
+def _transposed_result(w, x):
+    earlier = (y := w * x)[0]
+    assert y.t_() is y
+    y[1].mul_(2)
+    (y.as_strided((3,), (2,)).square().sum() + earlier.sum()).backward()
+    return y.detach(), y.stride(), earlier.detach()
+
+
+def _transposed_weight(w, x):
+    with torch.no_grad():
+        w.transpose_(0, 1)
+    (w @ x).sum().backward()
+    return w.stride(), w.detach().as_strided((3,), (2,))
+
+
+@pytest.mark.filterwarnings("ignore:grad and param do not obey")
+@pytest.mark.parametrize("step", [_transposed_result, _transposed_weight])
+def test_a_transpose_in_place_of_what_requires_grad_has_eagers_strides(step, device):
+    def run(device):
+        x = torch.arange(9.0).view(3, 3).to(device)
+        w = torch.nn.Parameter(x + 1)
+        return [step(w, x) for _ in range(3)], w.grad
+
+    with symshape.track(padding="bound"):
+        found = run(device)
+    torch.testing.assert_close(symshape.materialize(found), run("cpu"), check_device=False)
+
+
+def test_a_transpose_in_place_spoils_what_autograd_saved(device):
+    w = torch.ones(2, 2, device=device, requires_grad=True)
+    with pytest.raises(RuntimeError, match="inplace operation"), symshape.track():
+        w.exp().t_().sum().backward()
+
+
+@pytest.mark.xla
+def test_a_transpose_in_place_that_would_lose_a_retained_gradient_is_refused():
+    with symshape.track(), pytest.raises(symshape.SymShapeError, match="after retain_grad"):
+        (y := torch.ones(2, 2, device="xla", requires_grad=True) * 2).retain_grad()
+        y.t_()
+
+
+@pytest.mark.parametrize("rebound", [lambda base: base[1].t(), lambda base: base[0]])
+def test_a_view_whose_data_is_rebound_between_blocks(rebound, device):
+    view = (base := torch.arange(18.0).view(2, 3, 3).to(device) * 1)[1]
+    with symshape.track():
+        view + 1
+    view.data = rebound(base)
+    with symshape.track():
+        found = view + 1
+    assert torch.equal(found.cpu(), rebound(base.cpu()) + 1)

@@ -26,7 +26,7 @@ from symshape.runtime.sizes import to_term
 from symshape.runtime.syncs import read
 from symshape.tensors.tensor import Tracked, bind, layout_of
 
-_PLAIN_QUERIES = {
+PLAIN_QUERIES = {
     aten.sym_size.default: aten.size.default,
     aten.sym_stride.default: aten.stride.default,
     aten.sym_numel.default: aten.numel.default,
@@ -54,7 +54,7 @@ class _TrueSizes(core.TorchDispatchMode):
         self, op: OpOverload, types: Types, args: Args = (), kwargs: Kwargs | None = None
     ) -> Result:
         if op in QUERIES and type(args[0]) is Tracked:
-            return QUERIES[_PLAIN_QUERIES.get(op, op)](*args)
+            return QUERIES[PLAIN_QUERIES.get(op, op)](*args)
         with core.no_functions():
             result = op(*args, **kwargs or {})
         for tensor in tensors_in(result):

@@ -6,7 +6,7 @@ plainly the result's is first stretched to them, by a function that makes that c
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import torch
 from torch import Tensor
@@ -83,6 +83,12 @@ def broadcast_to(x: Tensor, sizes: Sequence[Size]) -> Tensor:
     """``expand``, for sizes that came from ``common_sizes``."""
     same = layout_of(x).sizes == to_terms(sizes)
     return x if same else stretch(x, sizes).expand(sizes)
+
+
+def broadcasts_to(x: Tensor, other: Tensor) -> Iterator[bool]:
+    """The conditions for a kernel that works in place on something of ``other``'s sizes."""
+    yield x.dim() <= other.dim()
+    yield from ((a == b) | (a == 1) for a, b in zip(x.shape[::-1], other.shape[::-1]))
 
 
 def shared_size(*sizes: Argument) -> Result:

@@ -20,7 +20,7 @@ from symshape.dispatch.registry import (
 )
 from symshape.layouts.views import wrap_dim
 from symshape.ops._kit.composite import precondition
-from symshape.tensors.padded.broadcast import expanded
+from symshape.tensors.padded.broadcast import agree, expanded
 from symshape.tensors.padded.value import Padded
 
 _ACTIVATIONS = (
@@ -85,5 +85,7 @@ def softmax(op: OpOverload, x: Padded, dim: int, *args: Argument) -> Padded:
 def softmax_backward(
     op: OpOverload, grad: Padded, output: Padded, dim: int, dtype: torch.dtype
 ) -> Padded:
+    for have, want in zip(grad.sizes, output.sizes):
+        agree(have, want)
     grad, output = grad.resized(output.sizes), output.resized(output.sizes)
     return output.like(op(grad.filled(0, dim), output.filled(0, dim), dim, dtype))

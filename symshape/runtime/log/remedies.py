@@ -46,6 +46,8 @@ _REMEDIES = {
     "a call that takes plain sizes": "It ran on the host. Give it inputs of one size.",
     "hash()": "A key has to be a Python int. Keep the size out of sets, dicts and caches.",
     CAUGHT: "Select with torch.where, or let the error leave the block.",
+    "the dtype of a weighted bincount": "Eager counts nothing in integers. Write index_add, or "
+    "symshape.assume(x.shape[0] > 0).",
     "out=": "Leave out= out, and use the op's result.",
 }
 WHILE_CAPTURING = (

@@ -1,0 +1,76 @@
+"""Where eager's answer is an accident of its kernels: ties, empty inputs and broadcasts."""
+
+import math
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import symshape
+
+ORDERS = {
+    "sort": lambda x: x.sort(0).indices,
+    "argsort": lambda x: x.argsort(0, descending=True),
+    "topk": lambda x: x.topk(3, 0).indices,
+    "topk of half": lambda x: x.topk(x.shape[0] // 2, 0, largest=False, sorted=False).indices,
+    "kthvalue": lambda x: x.kthvalue(x.shape[0] // 2, 0).indices,
+}
+
+
+@pytest.mark.parametrize("padding", ["auto", "bound"])
+@pytest.mark.parametrize("order", ORDERS.values(), ids=ORDERS)
+def test_equal_entries_come_in_eagers_order_on_the_cpu(order, padding):
+    generator = torch.Generator().manual_seed(0)
+    for _ in range(4):
+        x = torch.randint(3, (300, 2), generator=generator).float()
+        with symshape.track(padding=padding, strict=True):
+            found = order(x[x[:, 1] > 0])
+        assert torch.equal(symshape.materialize(found), order(x[x[:, 1] > 0]))
+
+
+@pytest.mark.parametrize("least", [1, 9])
+def test_a_weighted_bincount_has_eagers_dtype(least, device):
+    def count(x):
+        return x[x >= least].long().clamp(0, 3).bincount(x[x >= least], minlength=4)
+
+    x = torch.arange(4.0)
+    with symshape.track(padding="bound") as trace:
+        found = count(x.to(device))
+    torch.testing.assert_close(found.cpu(), count(x))
+    assert [record.cause for record in trace.syncs] == ["the dtype of a weighted bincount"]
+
+
+def _backward(y):
+    y.sum().backward()
+
+
+# How many rows, of what shape, each refuses.
+REFUSED = {
+    "instance_norm": (0, (2, 3), lambda x: F.instance_norm(x, weight=x.new_ones(2))),
+    "native_batch_norm": (0, (2,), lambda x: torch.native_batch_norm(x, *[None] * 4, True, 0, 1)),
+    "pixel_shuffle": (0, (4, 1, 1), lambda x: _backward(F.pixel_shuffle(x, 2))),
+    "area": (1, (), lambda x: _backward(F.adaptive_avg_pool1d(x[None], x.shape[0] // 2))),
+    "isclose": (1, (), lambda x: x.isclose(x.new_ones(3), equal_nan=True)),
+    "soft_margin_loss": (1, (), lambda x: F.soft_margin_loss(x, x.new_ones(3))),
+    "householder": (1, (2, 2), lambda x: torch.linalg.householder_product(x, x.new_ones(3, 2))),
+}
+
+
+@pytest.mark.parametrize(("rows", "shape", "function"), REFUSED.values(), ids=REFUSED)
+def test_what_eager_refuses_for_so_few_rows_raises(rows, shape, function):
+    x = torch.randn(3, *shape, requires_grad=True)
+    with symshape.track(padding="bound", strict=True):
+        function(x[torch.arange(3) < 3])
+    with pytest.raises((RuntimeError, IndexError)):
+        function(x[:rows])
+    with pytest.raises(symshape.CheckError), symshape.track(padding="bound"):
+        function(x[torch.arange(3) < rows])
+
+
+def test_a_padded_fourier_transform_refuses_an_infinity_among_its_entries_alone():
+    x = torch.tensor([1, math.inf, 2, 3])
+    with symshape.track(padding="bound"):
+        found = torch.fft.fft(x[x < 9])
+    torch.testing.assert_close(symshape.materialize(found), torch.fft.fft(x[x < 9]))
+    with pytest.raises(symshape.CheckError, match="infinity"), symshape.track(padding="bound"):
+        torch.fft.fft(x[x > 1])
