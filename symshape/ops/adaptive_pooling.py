@@ -81,6 +81,8 @@ def _counts(x: Tensor, rank: int, output_size: Window) -> list[int] | None:
     if len(counts) != rank or not is_poolable(x, rank):
         return None
     require(math.prod(x.shape[-rank:]) > 0, "expected non-zero spatial sizes")
+    for count in counts:
+        require(count is None or count >= 0, "output_size must be greater than or equal to 0")
     return [size if count is None else count for size, count in zip(x.shape[-rank:], counts)]
 
 

@@ -65,7 +65,7 @@ def _window(rank: int, *parts: Window) -> list[list[int]]:
 
 
 def _stride(stride: Window | None, kernel: Window) -> Window:
-    return stride if isinstance(stride, torch.SymInt) or stride else kernel
+    return stride if isinstance(stride, int | torch.SymInt) or stride else kernel
 
 
 def _is_valid(window: Sequence[list[int]], rank: int) -> bool:

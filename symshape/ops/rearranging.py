@@ -55,7 +55,7 @@ def roll(op: OpOverload, x: Padded, shifts: Sequence[Dim], dims: Sequence[int] =
     if not dims and len(shifts) == 1:
         flat = strided.reshape(x, (product(x.sizes),))
         return strided.reshape(roll(op, flat, shifts, [0]), x.sizes)
-    if len(shifts) != len(dims):
+    if len(shifts) != len(dims) or not shifts:
         return NotImplemented
     for shift, dim in zip(shifts, dims):
         dim = wrap_dim(dim, x.ndim)

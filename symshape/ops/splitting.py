@@ -29,6 +29,8 @@ def narrow(func: Func, input: Tensor, dim: int, start: Argument, length: Argumen
         is_dynamic(input) or any(isinstance(n, Tensor | torch.SymInt) for n in (start, length))
     ):
         return NotImplemented
+    is_a_number = not isinstance(start, Tensor) or not (start.dim() or start.dtype == torch.bool)
+    require(is_a_number, "start must be an 0-dim integral Tensor.")
     held = [number(start), number(length)]
     size = layout_of(input).sizes[views.wrap_dim(dim, input.dim())]
     start, length = (to_term(n) for n in held)

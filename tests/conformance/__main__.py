@@ -16,6 +16,7 @@ SETTINGS = {
     "second": Setting("cpu", dim=0, samples=4, subject="second derivatives"),
     "variants": Setting("cpu", dim=0, samples=2, subject="variants"),
     "few": Setting("cpu", dim=0, samples=3, subject="few rows"),
+    "bad": Setting("cpu", dim=0, samples=40, subject="bad arguments"),
     "modules": Setting("cpu", dim=0, samples=12, subject="modules"),
 }
 TARGETS = {"first": 0.9, "last": 0.9, "xla": 0.8}  # the share of ops that need no sync

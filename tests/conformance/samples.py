@@ -186,6 +186,12 @@ def _op_cases(name, setting):
     op = OPS[name]
     if name in _EAGER_FAULTS.get(setting.subject, "").split():
         return
+    if setting.subject == "bad arguments":
+        refused = (
+            (error.sample_input for error in op.error_inputs("cpu")) if op.error_inputs_func else ()
+        )
+        yield from (Case(op, sample, setting.dim) for sample in _spread(refused, setting.samples))
+        return
     # Second derivatives cancel so much that float32 leaves noise.
     dtypes = (torch.float64, *_DTYPES) if setting.subject == "second derivatives" else _DTYPES
     dtype = next((dtype for dtype in dtypes if op.supports_dtype(dtype, "cpu")), None)

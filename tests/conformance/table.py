@@ -10,6 +10,7 @@ _COLUMNS = {
     "second": "CPU, second derivatives",
     "variants": "CPU, variants",
     "few": "CPU, few rows",
+    "bad": "CPU, bad arguments",
 }
 
 # ruff: noqa: E501
@@ -22,7 +23,7 @@ dynamic dimension.
 (`PJRT_DEVICE=CPU`).
 
 | | {headings} | CPU, modules |
-|---|---|---|---|---|---|---|---|---|
+|---|---|---|---|---|---|---|---|---|---|
 {summary}
 
 ## Method
@@ -45,7 +46,7 @@ dynamic dimension.
   an op run on the host, and `Trace.syncs` has nothing. Leaving the block reads one flag if a check
   is pending, as one is whenever a dynamic size has to equal a static one.
 
-The last five columns hide the first dimension. All but the last of them leave out samples on which
+The last six columns hide the first dimension. The first three of them leave out samples on which
 eager raises, and autocast compares the forward pass alone where only eager's backward does.
 
 | column | samples | what differs |
@@ -53,11 +54,13 @@ eager raises, and autocast compares the forward pass alone where only eager's ba
 | autocast | {autocast_samples} | Each runs under bfloat16 autocast, with its first tensor in float32 and then in bfloat16. Floats may differ by 3% of themselves plus 3% of the largest. Empty samples are left out. |
 | second derivatives | {second_samples} | In float64. The gradients are differentiated again, and "backward" means both passes. |
 | variants | {variant_samples} | In bool, uint8, int32 and float64. With int32 and uint8 indices, with `axis=` and `keepdims=`, and with `out=`. |
-| few rows | {few_samples} | The mask selects no row, and then one. A `SymShapeError` counts as a sync. |
+| few rows | {few_samples} | The mask selects no row, and then one. A `SymShapeError` counts as a sync. Where eager raises, any kind of error will do. |
+| bad arguments | {bad_samples} | The samples that `op_db` has for errors. Any kind of error will do. |
 | modules | {module_samples} | In training and in evaluation, where those differ. Buffers and the parameters' gradients are compared too. |
 
 An op that syncs reads its sizes and runs at the true size. Many sync only in some samples, such as
-`linalg.svd` of a matrix with a dynamic side, and need none over a dynamic batch.
+`linalg.svd` of a matrix with a dynamic side, and need none over a dynamic batch. On the CPU, `sort`, `topk` and
+`kthvalue` run eager's kernel on the true entries inside one op of fixed shape, which is not counted as a sync.
 `symshape.register_rule` adds a rule for any op.
 
 ## Results
@@ -71,7 +74,7 @@ An op that syncs reads its sizes and runs at the true size. Many sync only in so
 | **wrong** | Some sample differs from eager, or fails. |
 
 | op | {headings} |
-|---|---|---|---|---|---|---|---|
+|---|---|---|---|---|---|---|---|---|
 {rows}
 
 | module | CPU, first dimension |
@@ -120,6 +123,7 @@ def page(results, settings):
         second_samples=settings["second"].samples,
         variant_samples=settings["variants"].samples,
         few_samples=settings["few"].samples,
+        bad_samples=settings["bad"].samples,
         module_samples=settings["modules"].samples,
         modules="\n".join(
             _row(f"`{name}`", verdict(outcome))

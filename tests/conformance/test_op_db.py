@@ -51,11 +51,13 @@ def test_ops_match_eager_and_those_with_rules_do_not_sync(dim):
         ("variants", "sum cumsum index_select nn.functional.cross_entropy sort cat"),
         ("few rows", "cumsum nn.functional.group_norm bincount nn.functional.pad.reflect"),
         ("few rows", "_softmax_backward_data linalg.ldl_solve nn.functional.interpolate.area"),
+        ("bad arguments", "aminmax gather narrow roll complex"),
         ("modules", "nn.BatchNorm1d nn.LayerNorm nn.GRUCell nn.Conv1d nn.CrossEntropyLoss"),
     ],
 )
 def test_the_other_columns_match_eager(subject, names):
-    found = list(outcomes(Setting("cpu", 0, samples=3, subject=subject), names.split()))
+    samples = 40 if subject == "bad arguments" else 3
+    found = list(outcomes(Setting("cpu", 0, samples, subject), names.split()))
     assert [o.name for o in found if o.samples and o.is_right] == names.split()
 
 

@@ -17,12 +17,14 @@ from tests.conformance.runner import Outcome, Setting
 from tests.workers import serve
 
 _SECONDS_FOR_AN_OP = 300
+_OF_ANY_KIND = ("few rows", "bad arguments")  # where eager's error is often an internal check's
 # Of an entry itself, and of its tensor's largest.
 _TOLERANCES = {
     "ops": (1e-4, 2e-5),
     "modules": (1e-4, 2e-5),
     "variants": (1e-4, 2e-5),
     "few rows": (1e-4, 2e-5),
+    "bad arguments": (1e-4, 2e-5),
     "autocast": (3e-2, 3e-2),
     "second derivatives": (1e-4, 2e-5),
 }
@@ -115,7 +117,8 @@ class Run:
         """Its results are ``other``'s. Where that raises, it raises the same kind, or ours."""
         for phase in ("forward", "backward"):
             mine, theirs = self.errors.get(phase), other.errors.get(phase)
-            if mine and not (theirs and isinstance(mine, (type(theirs), symshape.SymShapeError))):
+            kind = Exception if self.setting.subject in _OF_ANY_KIND else type(theirs)
+            if mine and not (theirs and isinstance(mine, (kind, symshape.SymShapeError))):
                 raise mine
             assert mine or not theirs, f"the {phase} pass should raise {theirs!r}"
             if phase == "forward" and mine:
@@ -183,7 +186,7 @@ def check(name, setting):
         backward = not (setting.subject in ("autocast", "variants") and expected.errors)
         if not backward:  # some of eager's formulas cannot mix dtypes
             expected = Run(case, setting._replace(device="cpu"), tracked=False, backward=False)
-        if expected.errors and setting.subject not in ("ops", "modules", "few rows"):
+        if expected.errors and setting.subject in ("autocast", "variants", "second derivatives"):
             continue  # eager lacks the dtype, or the formula
         actual = Run(case, setting, tracked=True, backward=backward)
         error = _difference(actual, expected, topics)

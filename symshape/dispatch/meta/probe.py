@@ -108,6 +108,19 @@ def results(call: Call, dtypes: bool = False) -> tuple[Outcome, ...] | None:
     return found and tuple(map(ties.settled, found))
 
 
+def is_taken(call: Call) -> bool:
+    """Whether the CPU's kernel runs on some stand-ins."""
+    info = call.info
+    signature = signature_of(call, _any_number if info.is_pointwise else _any_real)
+    return _is_taken(info.op, signature, info.is_pointwise)
+
+
+@memoised
+def _is_taken(op: OpOverload, signature: Signature, pointwise: bool) -> bool:
+    ways = (way for way in attempts(op, signature, pointwise, {}) if way[0] == "cpu")
+    return any(run_on(op, signature, *way) is not None for way in ways)
+
+
 def _few_indices(call: Call) -> bool:
     return call.info.name.startswith("aten::index") and all(t.ndim <= 1 for t in call.tensors[1:])
 

@@ -12,6 +12,7 @@ from symshape._compat import operators
 from symshape._compat.core import Argument, Result
 from symshape._compat.trees import map_values, tensors_in
 from symshape.dispatch.call import Call
+from symshape.dispatch.meta import probe
 from symshape.layouts.layout import Layout, dense
 from symshape.runtime.checks import require
 from symshape.runtime.sizes import holds
@@ -91,6 +92,8 @@ def run_functionally(call: Call, compute: Callable[[Call], Result]) -> Result:
     values = tensors_in(compute(Call(info.functional, call.args, kwargs)))
     own, written = values[: len(values) - len(targets)], values[len(values) - len(targets) :]
     changes = []
+    if len(outs) == len(written) and any(a.dtype != b.dtype for a, b in zip(targets, written)):
+        _require_a_cast(call, written)
     for target, value in zip(targets, written):
         if not torch.can_cast(value.dtype, target.dtype):
             raise RuntimeError(
@@ -111,6 +114,13 @@ def run_functionally(call: Call, compute: Callable[[Call], Result]) -> Result:
     if changes := [change for change in changes if type(change[0]) is not Tracked]:
         raise Rebind(changes, returned)
     return returned
+
+
+def _require_a_cast(call: Call, results: list[Tensor]) -> None:
+    """Only some kernels take an ``out=`` of another dtype, so eager's is asked."""
+    fitting = Call(call.info, call.args, call.kwargs | dict(zip(call.info.outs, results)))
+    if probe.is_taken(fitting) and not probe.is_taken(call):
+        raise RuntimeError(f"Expected out= to have the dtypes {[x.dtype for x in results]}")
 
 
 def _fits(target: Tensor, value: Tensor) -> bool:
