@@ -78,6 +78,12 @@ def is_on(device: torch.device) -> bool:
     return torch.amp.is_autocast_available(device.type) and torch.is_autocast_enabled(device.type)
 
 
+def narrows(func: Func, device: torch.device) -> bool:
+    """Whether autocast would now run ``func`` in its low precision, whatever it is given."""
+    low = is_on(device) and torch.get_autocast_dtype(device.type)
+    return _policy(func, device, low) == (low, low) if low else False
+
+
 def dtype_for(func: Func, tensors: Sequence[Tensor]) -> torch.dtype | None:
     """The dtype to which autocast would now cast the arguments of ``func``, if it would."""
     for tensor in tensors if core.any_autocast() else ():

@@ -22,14 +22,14 @@ from symshape.dispatch.overloads import OpInfo, info_of
 from symshape.dispatch.plain_numbers import plain_number
 from symshape.dispatch.registry import REGISTRY, Route, Test, unconditionally
 from symshape.dispatch.writes import mutation, overlap, rollback
-from symshape.runtime.context import here
+from symshape.runtime.context import here, local
 from symshape.runtime.numbers.wrappers import SYMBOLIC
 from symshape.runtime.pending import read_checks
 from symshape.runtime.sizes import to_term
 from symshape.runtime.syncs import note_accelerator
 from symshape.symbolic import terms
-from symshape.tensors import known, may_alias
-from symshape.tensors.tensor import Tracked, fills_its_memory
+from symshape.tensors import cached_casts, known, may_alias
+from symshape.tensors.tensor import Tracked, fills_its_memory, memory_key
 
 
 class _Route(NamedTuple):
@@ -207,6 +207,8 @@ def _write(call: Call) -> Result:
             known.forget(target)
     for target in targets:
         may_alias.repeat_write(target)
+        if cached_casts.are_kept() and not local.recording:
+            cached_casts.note_write(memory_key(target))
     return result
 
 

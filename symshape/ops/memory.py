@@ -235,31 +235,54 @@ def set_data(func: Func, x: Tensor, value: object) -> Result:
         )
     if isinstance(x, torch.nn.Parameter):
         core.mark_parameter(twin)
-    twin.requires_grad_(x.requires_grad).grad = x.grad if x.shape == twin.shape else None
+    _keep_grad(twin.requires_grad_(x.requires_grad), x.grad)
     rebinding.replace(x, twin)
     return None
 
 
-@function("Tensor.t_", "Tensor.transpose_", "Tensor.swapaxes_", "Tensor.swapdims_")
-def transpose_in_place(func: Func, x: Tensor, *args: Argument, **kwargs: Argument) -> Result:
-    """A plain tensor with no strides becomes a view of what it was, which keeps the history."""
-    if type(x) is Tracked or backend_of(x.device).has_strides or not x.requires_grad:
+def _keep_grad(x: Tensor, grad: Tensor | None) -> None:
+    """torch takes no gradient of other sizes, but keeps one when the sizes change."""
+    if grad is None or x.shape == grad.shape:
+        x.grad = grad
+    elif type(x) is Tracked and (x.dtype, x.device) == (grad.dtype, grad.device):
+        layout = layout_of(x)
+        bind(x, x._storage, layout_of(grad))
+        x.grad = grad
+        bind(x, x._storage, layout)
+
+
+_TRANSPOSES = ("t_", "transpose_", "swapaxes_", "swapdims_")
+_IN_PLACE = (*_TRANSPOSES, "squeeze_", "unsqueeze_", "as_strided_")
+
+
+@function(*(f"Tensor.{name}" for name in _IN_PLACE), *(aten[name] for name in _IN_PLACE))
+@function(aten.t_.default, aten.transpose_.default)
+def view_in_place(func: Func, x: Tensor, *args: Argument, **kwargs: Argument) -> Result:
+    """With no strides, a tensor that requires grad becomes a view of what it was.
+
+    A plain one could not hold the layout. For a view, autograd would go on replaying the old one.
+    """
+    name, is_view = func.__name__.partition(".")[0], core.base_of(x) is not None
+    if backend_of(x.device).has_strides or not x.requires_grad or is_transformed():
         return NotImplemented
-    if is_transformed() or (x.is_leaf and torch.is_grad_enabled()):
+    is_lost = type(x) is not Tracked and name in _TRANSPOSES
+    has_history = torch.is_grad_enabled() and not (x.is_leaf or x.retains_grad)
+    view = getattr(Tensor, name.removesuffix("_"))
+    if has_history and (is_lost or is_view):
+        view(x, *args, **kwargs)  # for its errors
+        become(x, old := x.detach())
+        torch.autograd.graph.increment_version(old)
+        become(x, view(old, *args, **kwargs))
+    elif not is_lost or (x.is_leaf and torch.is_grad_enabled()):
         return NotImplemented
-    if x.retains_grad or not (x.is_leaf or torch.is_grad_enabled()):
+    elif x.is_leaf:
+        torch.autograd.graph.increment_version(x)
+        set_data(core.TensorBase.data.__set__, x, view(x.detach(), *args, **kwargs))
+    else:
         raise refusal(
             "transposes in place a plain tensor with a gradient history, after retain_grad or "
             "with gradients off.\nUse the op that returns a new tensor."
         )
-    transposed = getattr(Tensor, func.__name__.removesuffix("_"))
-    torch.autograd.graph.increment_version(x)
-    if x.is_leaf:
-        set_data(core.TensorBase.data.__set__, x, transposed(x.detach(), *args, **kwargs))
-        return x
-    transposed(x, *args, **kwargs)  # for its errors
-    become(x, old := x.detach())
-    become(x, transposed(old, *args, **kwargs))
     return x
 
 

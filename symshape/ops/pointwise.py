@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 from collections.abc import Callable, Iterator
 
@@ -11,7 +12,8 @@ from torch import Tensor
 from symshape._compat import core
 from symshape._compat.core import Argument, Func, OpOverload, Result
 from symshape._compat.names import aten
-from symshape._compat.transforms import in_func_transform
+from symshape._compat.transforms import in_func_transform, pristine
+from symshape.backends.traits import CPU
 from symshape.dispatch.registry import annotation, function, pointwise
 from symshape.layouts.layout import Sizes
 from symshape.ops._kit.broadcasting import broadcasts_to, common_sizes, stretch
@@ -85,10 +87,21 @@ def broadcast_tensors(func: Func, *tensors: Tensor) -> Result:
 
 @precondition("isclose")
 def compares_nans_in_place(
-    input: Tensor, other: Tensor, rtol: float = 0, atol: float = 0, equal_nan: bool = False
+    input: Tensor, other: Tensor, rtol: float = 1e-5, atol: float = 1e-8, equal_nan: bool = False
 ) -> Iterator[bool]:
-    if equal_nan and (input.is_floating_point() or input.is_complex()):
+    if equal_nan and (input.is_floating_point() or input.is_complex()) and _has_nans_in_place():
         yield from broadcasts_to(other, input)
+
+
+@functools.cache
+def _has_nans_in_place() -> bool:
+    """Later versions of torch broadcast both operands."""
+    try:
+        with pristine():
+            torch.ones(1, device=CPU).isclose(torch.ones(2, device=CPU), equal_nan=True)
+    except RuntimeError:
+        return True
+    return False
 
 
 _POWERS = ("pow", "pow_", "__pow__", "__rpow__", "__ipow__")

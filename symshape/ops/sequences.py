@@ -111,4 +111,4 @@ def invert_permutation(original: Func, permutation: Tensor | None) -> Tensor | N
     """torch's own writes in place, which loses the mirror that ``pad_packed_sequence`` reads."""
     if permutation is None or not _may_vary(permutation):
         return original(permutation)
-    return permutation.argsort()
+    return permutation.argsort(stable=True)

@@ -27,6 +27,7 @@ from symshape.steps.outcomes import Request
 from symshape.steps.stretch import Stretch
 from symshape.steps.suspensions import Suspensions
 from symshape.steps.tape import Node
+from symshape.tensors import cached_casts
 
 MISSED = object()
 
@@ -66,15 +67,21 @@ class Engine(Suspensions, TorchFunctionMode):
                 return MISSED
             result = following.take(stretch, context, node, numbers)
         if node.is_urgent or node.writes:
-            self._cut(stretch, node)
+            self._after(stretch, node)
         if node.is_last and self.stretch:
             self.make_real("what comes next passes no mode")
         return result
 
-    def _cut(self, stretch: Stretch, node: Node) -> None:
+    def _after(self, stretch: Stretch, node: Node) -> None:
         """A write has to be in the host's memory before any code runs that may have its address."""
-        stretch.addressed.owed.update(node.writes)
-        if node.is_urgent or not (self.update is not None and _is_in_an_optimizer()):
+        if cached_casts.are_kept():
+            for memory in stretch.memories.values():
+                if memory.ref in node.writes:
+                    cached_casts.note_write(memory.key)
+        if stretch.is_lazy:
+            return
+        stretch.addressed.owed.update(owed := stretch.addressed.memories.keys() & node.writes)
+        if node.is_urgent or (owed and not (self.update is not None and _is_in_an_optimizer())):
             self.flush(Request(is_cut=True))
 
     def missed(
@@ -207,7 +214,7 @@ class Engine(Suspensions, TorchFunctionMode):
                 shown = result[0] if saved_to else result
                 node.seen = self.watcher.note(look, promoted[1:], shown)
         if (node.is_urgent or node.writes) and not node.cause:
-            self._cut(stretch, node)
+            self._after(stretch, node)
         if len(stretch.path) >= _MOST_CALLS:
             self.settle()
         return result

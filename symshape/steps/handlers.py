@@ -172,8 +172,11 @@ def backward(mode: StepMode, func: Func, args: Args, kwargs: Kwargs, frame: Argu
     with core.no_functions():
         roots = tensors_in(args[:1])
         is_deferred = mode.is_deferring and roots and all(map(mode.involves, roots))
+        is_retained = func is not torch.autograd.grad and not all(
+            x.is_leaf for x in tensors_in([kwargs.get("inputs")])
+        )
     try:
-        if is_deferred and len(args) <= 2:
+        if is_deferred and len(args) <= 2 and not is_retained:
             result = callbacks.backward(mode, func, args, kwargs)
             if func is not torch.autograd.grad:
                 mode.after_backward()

@@ -19,6 +19,7 @@ from symshape.runtime.pending import Pending, read_checks
 from symshape.steps import callbacks, charging
 from symshape.steps.engine import MISSED, Engine
 from symshape.steps.stretch import Stretch
+from symshape.tensors import cached_casts
 from symshape.tensors.placeholder import Placeholder
 
 HANDLERS: dict[Func, Func] = {}  # of the calls that are not simply followed
@@ -32,6 +33,9 @@ class StepMode(Engine):
         kwargs = kwargs or {}
         if (handler := HANDLERS.get(func)) is not None:
             return handler(self, func, args, kwargs, sys._getframe(1))
+        if core.any_autocast() and not self.inside:
+            with core.no_functions():
+                cached_casts.note_call(func, args, kwargs)
         if self.inside or core.saved_tensor_hooks():
             return self.compute(func, args, kwargs, sys._getframe(1))
         if self.stretch is None and Placeholder not in types and self._opens_nothing(args):
@@ -104,6 +108,7 @@ class StepMode(Engine):
     @contextlib.contextmanager
     def in_charge(self) -> Iterator[None]:
         self.context.engine = self
+        cached_casts.between_blocks(has_ended=False)
         try:
             with self:
                 yield
@@ -114,4 +119,5 @@ class StepMode(Engine):
                 charging.charge(self.context, self.context.scope)
             finally:
                 self.context.engine = None
+                cached_casts.between_blocks(has_ended=True)
                 self.program.had_accelerator = self.context.has_accelerator

@@ -26,6 +26,7 @@ from symshape.runtime.journal import Assigned, Declared
 from symshape.runtime.numbers.symint import is_ours
 from symshape.runtime.pending import Pending
 from symshape.runtime.sizes import to_term
+from symshape.steps.addressed import OVERWRITTEN
 from symshape.steps.calls import Call, Number, Opaque, Slot, State, Symbolic, tracking
 from symshape.steps.following import mirror_ref
 from symshape.steps.ops import Op, OpLog, Ref, Seed
@@ -288,11 +289,10 @@ class _Watch:
         draws = seeds.draws_between(self.seed, stretch.random_state()) if stretch.is_lazy else 0
         if draws is None:
             return log.give_up("it sets XLA's seed")
+        run = [op for op in log.ops[ops:] if type(op) is Op]
+        node.writes = {ref for op in run for ref in op.written if ref < 0}
         if not stretch.is_lazy:
-            run = [op for op in log.ops[ops:] if type(op) is Op]
-            node.is_urgent = _is_urgent(run, given)
-            node.reads = {ref for op in run for ref in log.addressed_by(op.op, op[1:3])}
-            node.writes = {ref for op in run for ref in op.written if ref in node.reads}
+            node.is_urgent, node.reads = _is_urgent(run, given), self._reads(run, given)
         if draws or node.is_urgent:
             stretch.seeds.append(self.seed)
             self.recorder.note_seed(ops)
@@ -311,6 +311,17 @@ class _Watch:
         if effects.changes or effects.failures:
             stretch.sites[len(stretch.path)] = self.site
         return None
+
+    def _reads(self, ops: list[Op], given: list[Tensor]) -> set[Ref]:
+        """A call may use what is known of a mask or a count, with no op that reads it."""
+        stretch, log = self.recorder.stretch, self.recorder.log
+        whole = (
+            stretch.memories.get(id(memory_key(x))) for x in given if not x.is_floating_point()
+        )
+        reads = {Ref(memory.ref) for memory in whole if memory and not memory.storage}
+        if not stretch.addressed.are_intact(reads):
+            log.give_up(OVERWRITTEN)
+        return reads.union(*(log.addressed_by(op.op, op[1:3]) for op in ops))
 
 
 def _is_known(change: Declared) -> bool:

@@ -72,7 +72,7 @@ class Node:
     effects: Effects | None = None
     host_ops: dict[Ref, HostOp] | None = None  # by each of their results
     reads: Collection[Ref] = ()  # inputs in the host's memory whose data its ops use
-    writes: Collection[Ref] = ()  # those of them that they change
+    writes: Collection[Ref] = ()  # the inputs that they change
     digest: int = 0
     is_simple: bool = False  # it gives one tensor, and does nothing else
     is_urgent: bool = False  # it draws on the host's generator, or may raise on its data

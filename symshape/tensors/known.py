@@ -86,13 +86,22 @@ def _notes(tensor: Tensor) -> _Notes:
     return found
 
 
+def _span(tensor: Tensor) -> slice:
+    """Its own bytes, which may be a few of a great many."""
+    if type(tensor) is Tracked:
+        return slice(0, None)
+    width, end = tensor.element_size(), cast(int, extent(layout_of(tensor)))
+    return slice(int(tensor.storage_offset()) * width, max(end, 0) * width)
+
+
 def _differs(tensor: Tensor, described: bytes) -> bool:
-    """Only its own part is compared, as it may be a few entries of a great many."""
-    now, start = contents(memory_key(tensor)), 0  # type: ignore[arg-type]
-    if type(tensor) is not Tracked:
-        width, end = tensor.element_size(), cast(int, extent(layout_of(tensor)))
-        now, start = now[: end * width], int(tensor.storage_offset()) * width
-    return not described.startswith(now[start:], start)
+    span = _span(tensor)
+    return not described.startswith(contents(memory_key(tensor))[span], span.start)  # type: ignore[arg-type]
+
+
+def _bytes_of(tensor: Tensor) -> bytes | None:
+    memory = memory_key(tensor)
+    return bytes(contents(memory)[_span(tensor)]) if is_addressable(memory) else None
 
 
 def _place(tensor: Tensor) -> Hashable:
@@ -103,11 +112,12 @@ def _place(tensor: Tensor) -> Hashable:
 
 
 def recall(tensor: Tensor, topic: Hashable) -> Any:
-    return _notes(tensor).by_layout.get((_place(tensor), core.version(tensor), topic))
+    note = _notes(tensor).by_layout.get((_place(tensor), core.version(tensor), topic))
+    return note[0] if note and note[1] == _bytes_of(tensor) else None
 
 
 def remember(tensor: Tensor, topic: Hashable, what: object) -> None:
-    _notes(tensor).by_layout[_place(tensor), core.version(tensor), topic] = what
+    _notes(tensor).by_layout[_place(tensor), core.version(tensor), topic] = what, _bytes_of(tensor)
 
 
 def forget(tensor: Tensor) -> None:
@@ -118,8 +128,8 @@ def forget(tensor: Tensor) -> None:
 def has_symbols(tensor: Tensor) -> bool:
     """Whether what is known of it ties it to symbols, or would if they were made."""
     return any(
-        what[0].both != [None, None] if topic is Count else topic in (Values, SYMINTS)
-        for (_, _, topic), what in _notes(tensor).by_layout.items()
+        what.both != [None, None] if topic is Count else topic in (Values, SYMINTS)
+        for (_, _, topic), (what, _) in _notes(tensor).by_layout.items()
     )
 
 

@@ -13,23 +13,17 @@ from symshape.tensors import known
 from symshape.tensors.known import Count
 from symshape.tensors.padded import compact
 from symshape.tensors.padded.value import Padded, fit
-from symshape.tensors.tensor import layout_of, unwrap
+from symshape.tensors.tensor import layout_of
 
 
 def count_of(mask: Tensor) -> Count:
     """The count for this unchanged mask."""
     found = known.recall(mask, Count)
-    # Memory on the host can also change through numpy, unseen.
-    copy = unwrap(mask).filled(0).clone() if is_free_to_read(mask) else None
-    if found is None or not _same(found[1], copy):
-        negated = known.values_of(mask).negation_of if found is None else None
-        found = negated.negated() if negated else Count(layout_of(mask).numel), copy
+    if found is None:
+        negated = known.values_of(mask).negation_of
+        found = negated.negated() if negated else Count(layout_of(mask).numel)
         known.remember(mask, Count, found)
-    return found[0]
-
-
-def _same(a: Tensor | None, b: Tensor | None) -> bool:
-    return a is None or b is None or a.shape != b.shape or torch.equal(a.bool(), b.bool())
+    return found
 
 
 class Selection:

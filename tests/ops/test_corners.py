@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 
 import symshape
+from symshape.testing import assert_matches_eager
 
 ORDERS = {
     "sort": lambda x: x.sort(0).indices,
@@ -50,7 +51,6 @@ REFUSED = {
     "native_batch_norm": (0, (2,), lambda x: torch.native_batch_norm(x, *[None] * 4, True, 0, 1)),
     "pixel_shuffle": (0, (4, 1, 1), lambda x: _backward(F.pixel_shuffle(x, 2))),
     "area": (1, (), lambda x: _backward(F.adaptive_avg_pool1d(x[None], x.shape[0] // 2))),
-    "isclose": (1, (), lambda x: x.isclose(x.new_ones(3), equal_nan=True)),
     "soft_margin_loss": (1, (), lambda x: F.soft_margin_loss(x, x.new_ones(3))),
     "householder": (1, (2, 2), lambda x: torch.linalg.householder_product(x, x.new_ones(3, 2))),
 }
@@ -67,6 +67,13 @@ def test_what_eager_refuses_for_so_few_rows_raises(rows, shape, function):
         function(x[torch.arange(3) < rows])
 
 
+def test_isclose_broadcasts_one_row_if_eager_does():
+    def compare(x):
+        return x[x > 1].isclose(x, equal_nan=True)
+
+    assert_matches_eager(compare, torch.arange(3.0), device="cpu", padding="bound")
+
+
 def test_a_padded_fourier_transform_refuses_an_infinity_among_its_entries_alone():
     x = torch.tensor([1, math.inf, 2, 3])
     with symshape.track(padding="bound"):
@@ -74,3 +81,20 @@ def test_a_padded_fourier_transform_refuses_an_infinity_among_its_entries_alone(
     torch.testing.assert_close(symshape.materialize(found), torch.fft.fft(x[x < 9]))
     with pytest.raises(symshape.CheckError, match="infinity"), symshape.track(padding="bound"):
         torch.fft.fft(x[x > 1])
+
+
+OUTS = {
+    "mean": lambda x: torch.mean(x.long(), 0, out=torch.empty(0)),
+    "norm": lambda x: torch.linalg.vector_norm(x, out=torch.empty(0).double()),
+    "softmax": lambda x: torch.softmax(x, 0, out=torch.empty(0).double()),
+    "cummax": lambda x: torch.cummax(x, 0, out=(torch.empty(0).double(), torch.empty(0).long())),
+}
+
+
+@pytest.mark.parametrize("function", OUTS.values(), ids=OUTS)
+def test_an_out_of_a_dtype_that_eager_refuses_raises(function):
+    x = torch.arange(4.0)
+    with pytest.raises(RuntimeError):
+        function(x[x > 1])
+    with pytest.raises(RuntimeError), symshape.track():
+        function(x[x > 1])

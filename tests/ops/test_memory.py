@@ -93,8 +93,37 @@ def _transposed_weight(w, x):
     return w.stride(), w.detach().as_strided((3,), (2,))
 
 
+def _transposed_twice(w, x):
+    y = (w * x).t_().t_()
+    y[0, 1] = 0
+    y.t_().unsqueeze_(0)[0, 0].mul_(3)
+    (y * x).sum().backward()
+    return y.detach()
+
+
+def _transposed_view(w, x):
+    row, y = (base := w * x)[0], base[:]
+    y.t_()[0, 1] = 0
+    torch.ops.aten.t_(base)
+    row[2] = 0
+    (base * x).sum().backward()
+    return base.detach()
+
+
+def _reshaped_weight(w, x):
+    weight = torch.nn.Parameter(x[:2].clone())
+    weight.sum().backward()
+    with torch.no_grad():
+        weight.t_().t_()
+    (weight.sum() + w.sum()).backward()
+    return weight.grad
+
+
+_TRANSPOSING = [_transposed_result, _transposed_weight, _transposed_twice, _transposed_view]
+
+
 @pytest.mark.filterwarnings("ignore:grad and param do not obey")
-@pytest.mark.parametrize("step", [_transposed_result, _transposed_weight])
+@pytest.mark.parametrize("step", [*_TRANSPOSING, _reshaped_weight])
 def test_a_transpose_in_place_of_what_requires_grad_has_eagers_strides(step, device):
     def run(device):
         x = torch.arange(9.0).view(3, 3).to(device)

@@ -150,8 +150,38 @@ def count_overwritten(x):
     return x[:count] + total
 
 
+def mask_overwritten(x):
+    entries = np.from_dlpack(mask := x > 2)
+    first = x[mask]
+    entries[:] = [1, 1, 0, 0]
+    return torch.cat([first, x[mask]])
+
+
+def bound_overwritten(x):
+    entry = _long_at(count := torch.tensor(1))
+    first = x[:count]
+    entry.value = 3
+    return torch.cat([first, x[:count]])
+
+
+OVERWRITING = [order_overwritten, clamped_and_overwritten, count_overwritten]
+OVERWRITING += [mask_overwritten, bound_overwritten]
+
+
+def test_a_mask_that_changes_between_two_followed_selections():
+    entries = np.from_dlpack(mask := torch.tensor([True, False, False]))
+
+    def step(x, at):
+        first = x[mask].sum()
+        entries[2] = at == LATE
+        return first + x[mask].sum()
+
+    captured = symshape.capture(step)
+    assert [captured(torch.ones(3), at).item() for at in range(LATE + 1)] == [2] * LATE + [3]
+
+
 @pytest.mark.parametrize("padding", ["auto", "bound"])
-@pytest.mark.parametrize("program", [order_overwritten, clamped_and_overwritten, count_overwritten])
+@pytest.mark.parametrize("program", OVERWRITING)
 def test_what_was_known_of_integers_does_not_outlast_such_a_write(program, padding):
     found = []
     for block in (contextlib.nullcontext(), *(symshape.track(padding=padding) for _ in range(3))):

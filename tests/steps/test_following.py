@@ -297,3 +297,11 @@ def test_generate_is_followed_as_its_cache_grows():
         assert torch.equal(found, eager.generate(**tokens, max_new_tokens=6))
     report = symshape.explain(trace)
     assert report.followed == report.steps > 0 and not counts.compiles, report
+
+
+def test_a_backward_to_a_result_keeps_its_gradient(device):
+    weight = torch.ones(2, device=device, requires_grad=True)
+    for _ in range(3):
+        with symshape.track(padding="bound"):
+            (hidden := weight * 2).square().sum().backward(inputs=[hidden])
+            assert hidden.grad.tolist() == [4, 4]

@@ -92,8 +92,9 @@ def run_functionally(call: Call, compute: Callable[[Call], Result]) -> Result:
     values = tensors_in(compute(Call(info.functional, call.args, kwargs)))
     own, written = values[: len(values) - len(targets)], values[len(values) - len(targets) :]
     changes = []
-    if len(outs) == len(written) and any(a.dtype != b.dtype for a, b in zip(targets, written)):
-        _require_a_cast(call, written)
+    dtypes = {x.dtype for x in (*targets, *written, *call.tensors[:1])}
+    if len(outs) == len(written) and len(dtypes) > 1:
+        _require_a_cast(call, Call(info, call.args, kwargs | dict(zip(outs, written))))
     for target, value in zip(targets, written):
         if not torch.can_cast(value.dtype, target.dtype):
             raise RuntimeError(
@@ -116,11 +117,10 @@ def run_functionally(call: Call, compute: Callable[[Call], Result]) -> Result:
     return returned
 
 
-def _require_a_cast(call: Call, results: list[Tensor]) -> None:
+def _require_a_cast(call: Call, fitting: Call) -> None:
     """Only some kernels take an ``out=`` of another dtype, so eager's is asked."""
-    fitting = Call(call.info, call.args, call.kwargs | dict(zip(call.info.outs, results)))
     if probe.is_taken(fitting) and not probe.is_taken(call):
-        raise RuntimeError(f"Expected out= to have the dtypes {[x.dtype for x in results]}")
+        raise RuntimeError(f"{call.info.name} cannot take an out= of this dtype")
 
 
 def _fits(target: Tensor, value: Tensor) -> bool:

@@ -12,7 +12,7 @@ from symshape._compat.trees import leaves, map_values
 from symshape.runtime.context import untracked
 from symshape.runtime.numbers.symint import to_symint
 from symshape.runtime.numbers.wrappers import SYMBOLIC
-from symshape.runtime.sizes import hold, is_free_to_read, learn, to_term
+from symshape.runtime.sizes import hold, learn, to_term
 from symshape.runtime.symbols import new_symbol
 from symshape.symbolic import terms
 from symshape.symbolic.terms import Dim, eq
@@ -24,7 +24,7 @@ def as_symints(x: Tensor, cause: str) -> list[int]:
     """A ``SymInt`` for each entry of an integer tensor of static size, in row-major order."""
     with untracked():
         found = known.recall(x, known.SYMINTS)
-        if found is not None and not is_free_to_read(x):
+        if found is not None:
             return [to_symint(held.value) for held in found]
         values = known.values_of(x)
         data = unwrap(x).data.reshape(-1).to(torch.int64, copy=True)
