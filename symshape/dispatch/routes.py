@@ -22,7 +22,7 @@ from symshape.dispatch.overloads import OpInfo, info_of
 from symshape.dispatch.plain_numbers import plain_number
 from symshape.dispatch.registry import REGISTRY, Route, Test, unconditionally
 from symshape.dispatch.writes import mutation, overlap, rollback
-from symshape.runtime.context import here, local
+from symshape.runtime.context import here
 from symshape.runtime.numbers.wrappers import SYMBOLIC
 from symshape.runtime.pending import read_checks
 from symshape.runtime.sizes import to_term
@@ -207,7 +207,7 @@ def _write(call: Call) -> Result:
             known.forget(target)
     for target in targets:
         may_alias.repeat_write(target)
-        if cached_casts.are_kept() and not local.recording:
+        if cached_casts.are_kept():
             cached_casts.note_write(memory_key(target))
     return result
 

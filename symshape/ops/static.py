@@ -16,7 +16,7 @@ from symshape.dispatch.modes import DispatchMode
 from symshape.dispatch.registry import function
 from symshape.dispatch.writes import rollback
 from symshape.runtime.context import here, local
-from symshape.tensors import known, may_alias
+from symshape.tensors import cached_casts, known, may_alias
 
 _NAMES = ("add", "sub", "mul", "div", "neg", "sqrt", "lerp", "addcmul", "addcdiv")
 _TWINS = {getattr(Tensor, f"{name}_"): getattr(Tensor, name) for name in _NAMES}
@@ -46,7 +46,9 @@ def untouched(func: Func, x: Argument, /, *others: Argument, **numbers: Argument
             or not _NUMBERS.issuperset(map(type, numbers.values()))
             or type(core.innermost_dispatch_mode()) is not DispatchMode
             or (backend.compiles_per_shape and not context.has_accelerator)
-            or (twin and (rollback.is_needed() or may_alias.is_linked(x)))
+            or (
+                twin and (rollback.is_needed() or may_alias.is_linked(x) or cached_casts.are_kept())
+            )
         ):
             return NotImplemented
         if twin:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import zlib
 from collections.abc import Hashable
 from typing import NamedTuple
 
@@ -11,7 +10,7 @@ from torch import Tensor
 from symshape._compat import core
 from symshape.backends.traits import backend_of
 from symshape.backends.xla import bindings as xla
-from symshape.tensors.contents import contents
+from symshape.tensors.contents import checksum
 from symshape.tensors.storage import Storage
 
 
@@ -104,4 +103,4 @@ class Memory:
             return id(self.storage.buffer)
         if backend_of(self.plain.device).compiles_per_shape:
             return xla.tensor_id(self.plain)
-        return zlib.crc32(contents(self.plain.untyped_storage()))
+        return checksum(self.plain.untyped_storage())

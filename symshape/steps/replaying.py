@@ -24,7 +24,7 @@ from symshape.steps.memory import cloned
 from symshape.steps.recording import Recorder
 from symshape.steps.stretch import Stretch
 from symshape.steps.tape import Kind, Node
-from symshape.tensors import known, may_alias
+from symshape.tensors import cached_casts, known, may_alias
 from symshape.tensors.placeholder import blank, exchange
 
 
@@ -66,7 +66,12 @@ def replay(stretch: Stretch, context: Context) -> bool:
     stretch.grads = {}
     run = _Replay(stretch, context, live, changes)
     try:
-        with unreported(context), stretch.addressed.rewound(), _random_state(stretch) as run.go_to:
+        with (
+            unreported(context),
+            stretch.addressed.rewound(),
+            cached_casts.unchanged(),
+            _random_state(stretch) as run.go_to,
+        ):
             run.all()
     finally:
         run.redo(len(changes))

@@ -5,9 +5,10 @@ The two differ if the weight changes meanwhile, or if its first cast had no grad
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import weakref
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator
 from dataclasses import dataclass
 
 import torch
@@ -18,6 +19,7 @@ from symshape._compat.core import Args, Func, Kwargs
 from symshape._compat.transforms import is_transformed, pristine
 from symshape._compat.trees import tensors_in
 from symshape.runtime.context import refusal
+from symshape.tensors.contents import checksum, is_addressable
 from symshape.tensors.tensor import memory_key
 
 
@@ -25,6 +27,7 @@ from symshape.tensors.tensor import memory_key
 class _Cast:
     weight: Tensor
     has_grad: bool
+    checksum: int | None  # in the host's memory, which may be written to unseen
     version: int = 0  # at the end of the latest block
     is_stale: bool = False
 
@@ -66,8 +69,11 @@ def note_call(func: Func, args: Args, kwargs: Kwargs) -> None:
             weakref.finalize(_cast_a_new_weight(True), _casts.clear)
     has_grad = torch.is_grad_enabled()
     for weight in weights:
-        cast = _casts.setdefault(memory_key(weight), _Cast(weight, has_grad))
-        if cast.is_stale or (has_grad and not cast.has_grad and _loses_gradients()):
+        memory = memory_key(weight)
+        now = checksum(memory) if is_addressable(memory) else None
+        cast = _casts.setdefault(memory, _Cast(weight, has_grad, now))
+        has_changed = cast.is_stale if now is None else now != cast.checksum
+        if has_changed or (has_grad and not cast.has_grad and _loses_gradients()):
             raise refusal(
                 "uses a weight that has changed, or was used with gradients off, since its first "
                 "use in this autocast region. Eager would go on with the cast from then.\n"
@@ -78,6 +84,17 @@ def note_call(func: Func, args: Args, kwargs: Kwargs) -> None:
 def note_write(memory: Hashable) -> None:
     if cast := _casts.get(memory):
         cast.is_stale = True
+
+
+@contextlib.contextmanager
+def unchanged() -> Iterator[None]:
+    """For making calls again, whose writes may have come before a weight's first use."""
+    before = [(cast, cast.is_stale) for cast in list(_casts.values())]
+    try:
+        yield
+    finally:
+        for cast, is_stale in before:
+            cast.is_stale = is_stale
 
 
 def between_blocks(has_ended: bool) -> None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import functools
+import zlib
 from collections.abc import Hashable
 from typing import TypeGuard
 
@@ -25,3 +26,7 @@ def _array(length: int) -> type[ctypes.Array[ctypes.c_char]]:
 def contents(memory: UntypedStorage) -> memoryview:
     """Not a copy, and so not to be kept."""
     return memoryview(_array(memory.nbytes()).from_address(memory.data_ptr())).cast("B")
+
+
+def checksum(memory: UntypedStorage) -> int:
+    return zlib.crc32(contents(memory))

@@ -9,6 +9,7 @@ import torch
 
 import symshape
 
+pytestmark = pytest.mark.core
 STEPS, LATE = 8, 6
 
 

@@ -2,6 +2,7 @@
 
 import contextlib
 
+import numpy as np
 import pytest
 import torch
 
@@ -42,14 +43,25 @@ def test_a_change_is_refused_only_if_the_region_outlasts_it(change, device):
         train(device, change, block)
 
 
-def test_a_change_between_blocks_is_refused():
-    layer = torch.nn.Linear(2, 2)
+@pytest.mark.parametrize("has_bias", [False, True])
+def test_a_change_between_blocks_is_refused(has_bias, device):
+    layer, x = torch.nn.Linear(2, 2, has_bias, device), torch.ones(2, device=device)
     step = symshape.capture(layer)
-    with torch.autocast("cpu"), torch.no_grad():
-        assert torch.equal(step(torch.ones(2)), step(torch.ones(2)))
+    with torch.autocast(device, torch.bfloat16), torch.no_grad():
+        assert torch.equal(step(x), step(x))
         layer.weight.add_(1)
         with pytest.raises(symshape.SymShapeError, match="has changed"):
-            step(torch.ones(2))
+            step(x)
+
+
+def test_a_change_through_an_address_is_refused():
+    layer, x = torch.nn.Linear(2, 2), torch.ones(2)
+    weights = np.from_dlpack(layer.weight.detach())
+    with symshape.track(padding="bound"), torch.autocast("cpu"):
+        layer(x)
+        weights[0] += 1
+        with pytest.raises(symshape.SymShapeError, match="has changed"):
+            layer(x)
 
 
 def test_no_gradient_is_given_that_eager_loses():
@@ -62,3 +74,12 @@ def test_no_gradient_is_given_that_eager_loses():
     keeps_it = has_grad(torch.nn.Linear(2, 2))  # which turns on torch's version
     with contextlib.nullcontext() if keeps_it else pytest.raises(symshape.SymShapeError):
         assert symshape.capture(has_grad)(torch.nn.Linear(2, 2))
+
+
+def test_a_change_is_refused_where_steps_are_not_followed(device):
+    layer, x = torch.nn.Linear(2, 2, device=device), torch.ones(1, 2, device=device)
+    with symshape.track(padding="exact"), torch.autocast(device, torch.bfloat16), torch.no_grad():
+        layer(x)
+        layer.weight.add_(1)
+        with pytest.raises(symshape.SymShapeError, match="has changed"):
+            layer(x)
