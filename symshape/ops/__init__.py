@@ -40,6 +40,7 @@ from symshape.ops import (  # noqa: F401
     pooling,
     products,
     rearranging,
+    rebinding,
     recurrent,
     reductions,
     reshaping,

@@ -150,8 +150,9 @@ def bincount(
     if weights is not None:
         require(weights.ndim == 1, "weights should be 1-d and have the same length as input")
         agree(x.sizes[0], weights.sizes[0], message="weights should have the same length as input")
+    # Of nothing, eager's counts are integers.
     if weights is not None and decide(x.sizes[0] > 0, "the dtype of a weighted bincount"):
-        amounts = fit(weights.data, x.data.shape)  # of nothing, eager's counts are integers
+        amounts = fit(weights.data, x.data.shape)
         amounts = amounts if amounts.dtype == torch.float32 else amounts.double()
     (capacity,) = reserve((size,), amounts.dtype)
     bins = x.filled(capacity).clamp(0, capacity)

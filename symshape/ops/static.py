@@ -46,9 +46,8 @@ def untouched(func: Func, x: Argument, /, *others: Argument, **numbers: Argument
             or not _NUMBERS.issuperset(map(type, numbers.values()))
             or type(core.innermost_dispatch_mode()) is not DispatchMode
             or (backend.compiles_per_shape and not context.has_accelerator)
-            or (
-                twin and (rollback.is_needed() or may_alias.is_linked(x) or cached_casts.are_kept())
-            )
+            or (twin and (rollback.is_needed() or may_alias.is_linked(x)))
+            or (twin and cached_casts.are_kept())
         ):
             return NotImplemented
         if twin:

@@ -299,9 +299,8 @@ _MOST_CALLS = 1 << 16  # in one stretch
 
 def _is_in_an_optimizer() -> bool:
     """Whether the call is from one of torch's own, which goes on until it sets the grad mode."""
-    modules = (
-        frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(sys._getframe())
-    )
+    frames = traceback.walk_stack(sys._getframe())
+    modules = (frame.f_globals.get("__name__", "") for frame, _ in frames)
     caller = next((name for name in modules if not name.startswith("symshape.")), "")
     return caller.startswith("torch.optim.") and not torch.is_grad_enabled()
 

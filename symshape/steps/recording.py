@@ -315,10 +315,8 @@ class _Watch:
     def _reads(self, ops: list[Op], given: list[Tensor]) -> set[Ref]:
         """A call may use what is known of a mask or a count, with no op that reads it."""
         stretch, log = self.recorder.stretch, self.recorder.log
-        whole = (
-            stretch.memories.get(id(memory_key(x))) for x in given if not x.is_floating_point()
-        )
-        reads = {Ref(memory.ref) for memory in whole if memory and not memory.storage}
+        whole = (id(memory_key(x)) for x in given if not x.is_floating_point())
+        reads = {Ref(m.ref) for m in map(stretch.memories.get, whole) if m and not m.storage}
         if not stretch.addressed.are_intact(reads):
             log.give_up(OVERWRITTEN)
         return reads.union(*(log.addressed_by(op.op, op[1:3]) for op in ops))
