@@ -92,8 +92,9 @@ def run_functionally(call: Call, compute: Callable[[Call], Result]) -> Result:
     values = tensors_in(compute(Call(info.functional, call.args, kwargs)))
     own, written = values[: len(values) - len(targets)], values[len(values) - len(targets) :]
     changes = []
-    dtypes = {x.dtype for x in (*targets, *written, *call.tensors[:1])}
-    if len(outs) == len(written) and len(dtypes) > 1:
+    takes_outs_dtype = kwargs.get("dtype") is not call.kwargs.get("dtype")
+    is_cast = takes_outs_dtype or any(a.dtype != b.dtype for a, b in zip(targets, written))
+    if is_cast and len(outs) == len(written):
         _require_a_cast(call, Call(info, call.args, kwargs | dict(zip(outs, written))))
     for target, value in zip(targets, written):
         if not torch.can_cast(value.dtype, target.dtype):
@@ -119,7 +120,10 @@ def run_functionally(call: Call, compute: Callable[[Call], Result]) -> Result:
 
 def _require_a_cast(call: Call, fitting: Call) -> None:
     """Only some kernels take an ``out=`` of another dtype, so eager's is asked."""
-    if probe.is_taken(fitting) and not probe.is_taken(call):
+    outs = {n: (fitting.kwargs[n], tensors_in([call.kwargs[n]])[0].dtype) for n in call.info.outs}
+    sized = {name: wrap(storage_of(x), layout_of(x), dtype) for name, (x, dtype) in outs.items()}
+    given = Call(call.info, call.args, call.kwargs | sized)
+    if probe.is_taken(fitting) and not probe.is_taken(given):
         raise RuntimeError(f"{call.info.name} cannot take an out= of this dtype")
 
 
