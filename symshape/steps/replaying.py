@@ -82,12 +82,13 @@ def replay(stretch: Stretch, context: Context) -> bool:
 
 @contextlib.contextmanager
 def _random_state(stretch: Stretch) -> Iterator[Func]:
-    """Gives a function that sets it, for the time being."""
+    """Gives a function that sets it: for the time being, unless the last call has yet to draw."""
     if stretch.is_lazy and stretch.seeds:
         with pristine(), seeds.kept(stretch.device) as go_to:
             yield go_to
     else:
-        with torch.random.fork_rng([], enabled=bool(stretch.seeds)):
+        is_due = bool(stretch.path) and stretch.path[-1].is_urgent  # its cut did not go through
+        with torch.random.fork_rng([], enabled=bool(stretch.seeds) and not is_due):
             yield torch.set_rng_state
 
 

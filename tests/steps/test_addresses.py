@@ -67,7 +67,15 @@ def read_by_an_optimizers_hook(x, w, raw_x, raw_w, is_late):
     return torch.tensor(seen)
 
 
+def written_before_a_draw(x, w, raw_x, raw_w, is_late):
+    doubled = x * 2
+    if is_late:
+        raw_x[0] = 9
+    return doubled + torch.rand_like(doubled)
+
+
 PROGRAMS = [
+    written_before_a_draw,
     written_after_its_use,
     written_and_put_back,
     read_after_a_write,
@@ -78,6 +86,7 @@ PROGRAMS = [
 
 
 def run(step, export):
+    torch.manual_seed(0)
     x, w = torch.tensor([1.0, -2, 3]), torch.tensor([0.5, 1, 2], requires_grad=True)
     raw = export(x), export(w)
     return [step(x, w, *raw, at == LATE).detach() for at in range(STEPS)], x, w.detach()
