@@ -75,7 +75,8 @@ class Memory:
 
     def restore(self, snapshot: Snapshot) -> None:
         value, inner = snapshot
-        if inner is not None:
+        # A clone that is copied to would own its source's data, and XLA would then donate that.
+        if inner is not None and not xla.borrows_data(value, inner):
             with core.no_autograd(), core.excluding_functionalize(True):
                 inner.copy_(core.from_functional(value))
             with core.no_autograd():

@@ -305,3 +305,18 @@ def test_a_backward_to_a_result_keeps_its_gradient(device):
         with symshape.track(padding="bound"):
             (hidden := weight * 2).square().sum().backward(inputs=[hidden])
             assert hidden.grad.tolist() == [4, 4]
+
+
+@pytest.mark.xla
+def test_a_write_to_a_clone_that_is_yet_to_be_made_leaves_its_source_on_the_device():
+    import torch_xla
+
+    x = torch.ones(3, 7).to("xla")
+    torch_xla.sync()
+    y = x.clone()
+    with symshape.track():
+        row = y[1]
+    with symshape.track():
+        row.fill_(5)
+    torch_xla.sync()
+    assert x.tolist() == [[1] * 7] * 3 and y[1].tolist() == [5] * 7

@@ -48,6 +48,13 @@ def tensor_id(tensor: torch.Tensor) -> int:
     return _binding("_xla_get_tensor_id")(tensor)
 
 
+def borrows_data(tensor: torch.Tensor, owner: torch.Tensor) -> bool:
+    """Whether it is only a name for computed data, and that of another tensor than ``owner``."""
+    if is_pending(tensor):
+        return False
+    return _binding("_get_tensors_xla_device_data_node")([tensor])[0] != [tensor_id(owner)]
+
+
 def default_device() -> str:
     """This thread's."""
     return _binding("_xla_get_default_device")()
