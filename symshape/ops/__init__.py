@@ -36,6 +36,7 @@ from symshape.ops import (  # noqa: F401
     optimizers,
     padding,
     patches,
+    pickling,
     pointwise,
     pooling,
     products,

@@ -1,9 +1,8 @@
-"""Where Python asks for data or for a plain number: ``len``, ``item``, ``print``, saving."""
+"""Where Python asks for data or for a plain number: ``len``, ``item``, ``print``."""
 
 from __future__ import annotations
 
 import contextlib
-import copy
 from collections.abc import Iterator
 
 import torch
@@ -16,7 +15,7 @@ from symshape._compat.names import aten
 from symshape._compat.transforms import in_forward_ad, outside_forward_ad
 from symshape.backends.traits import backend_of
 from symshape.dispatch.interop.memory import has_plain_alias, plain_alias
-from symshape.dispatch.modes import DispatchMode, watched
+from symshape.dispatch.modes import DispatchMode
 from symshape.dispatch.registry import function, intercept
 from symshape.ops._kit.numbers import as_symints
 from symshape.ops._kit.true_size import BRANCH, plain_copy, read_to_host
@@ -30,7 +29,6 @@ from symshape.tensors.tensor import (
     GradTracked,
     Reentrant,
     Tracked,
-    attributes_of,
     is_dynamic,
     is_strideless_view,
     layout_of,
@@ -152,35 +150,6 @@ def formatted(func: Func, x: Tensor, spec: str) -> str:
     if x.dim() == 0 and not x.is_meta and (type(x) is Tensor or isinstance(x, Reentrant)):
         return format(_converted(Tensor.item, x), spec)
     return show(Tensor.__repr__, x) if not spec else object.__format__(x, spec)
-
-
-def _detached_copy(x: Tensor, cause: str) -> Tensor:
-    with torch.no_grad():
-        data = plain_copy(x, cause)
-    is_parameter = isinstance(x, torch.nn.Parameter)
-    data = torch.nn.Parameter(data, False) if is_parameter else data
-    vars(data).update(attributes_of(x))
-    return data.requires_grad_(x.requires_grad)
-
-
-@function(Tensor.__reduce_ex__)
-def pickled(func: Func, x: Tensor, protocol: int) -> Result:
-    sync("saving", on_host=x.is_cpu)
-    if type(x) is Tracked or type(x) is GradTracked or is_strideless_view(x):
-        x = _detached_copy(x, "saving")
-    with untracked():
-        return x.__reduce_ex__(protocol)
-
-
-@function(Tensor.__deepcopy__)
-def deep_copy(func: Func, x: Tensor, memo: dict[int, object]) -> Result:
-    if not isinstance(x, Reentrant) or not x.is_leaf:  # torch refuses the latter
-        return NotImplemented
-    result = memo[id(x)] = _detached_copy(x, "copy.deepcopy")
-    vars(result).update(watched(copy.deepcopy, attributes_of(x), memo))
-    if x.grad is not None:
-        result.grad = watched(copy.deepcopy, x.grad, memo)
-    return result
 
 
 @intercept(aten._local_scalar_dense.default)

@@ -17,8 +17,7 @@ from symshape.tensors.tensor import Tracked, layout_of
 def has_plain_alias(tensor: Tensor) -> bool:
     if type(tensor) is not Tracked or tensor.is_conj() or tensor.is_neg():
         return False
-    storage = tensor._storage
-    return storage.backend.has_strides and tensor.dtype == storage.buffer.dtype
+    return tensor._storage.backend.has_strides
 
 
 def plain_alias(tensor: Tensor, cause: str, reads_data: bool = False) -> Tensor:
@@ -33,4 +32,7 @@ def plain_alias(tensor: Tensor, cause: str, reads_data: bool = False) -> Tensor:
     layout = mapped(layout_of(tensor), true_value)
     with untracked():
         known.forget(tensor)
-        return storage.as_plain_memory(base).as_strided(layout.sizes, layout.strides, layout.offset)
+        memory = storage.as_plain_memory(base)
+        if memory.dtype != tensor.dtype:
+            memory = memory.new_empty(0, dtype=tensor.dtype).set_(memory.untyped_storage())
+        return memory.as_strided(layout.sizes, layout.strides, layout.offset)
