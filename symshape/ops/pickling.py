@@ -97,7 +97,8 @@ def _copy_without_strides(x: Tensor, memo: Memo) -> Tensor:
     whole = memo[key]
     layout = mapped(layout_of(x), functools.partial(read, cause=_COPYING))
     if (layout, x.dtype) == (layout_of(whole), whole.dtype) and id(whole) not in memo:
-        return memo.setdefault(id(whole), whole)
+        memo[id(whole)] = whole  # it is taken
+        return whole
     with untracked():
         return wrap(storage_of(whole), layout, x.dtype)
 
