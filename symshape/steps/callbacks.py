@@ -21,12 +21,14 @@ from torch.utils.hooks import RemovableHandle
 
 from symshape._compat import autograd, core, hooks
 from symshape._compat.core import Args, Argument, Func, Kwargs, Result
+from symshape._compat.names import aten
 from symshape._compat.trees import tensors_in
 from symshape.runtime.context import here, local
 from symshape.steps import history
 from symshape.steps.calls import Opaque, State, tracking
 from symshape.steps.engine import Engine
 from symshape.steps.recording import sets_grads
+from symshape.tensors.tensor import is_dynamic
 
 
 class _Running(threading.local):
@@ -45,6 +47,13 @@ class Callback(Opaque):
     def from_autograd(self, *values: Argument) -> Result:
         backward = _running.backward
         return backward.pause(self, values) if backward else self.function(*values)
+
+
+class _GradientHook(Callback):
+    def from_autograd(self, *values: Argument) -> Result:
+        """Autograd compares the reply's sizes with its own object's, which a replay would swap."""
+        (grad,) = values
+        return super().from_autograd(aten.alias.default(grad) if is_dynamic(grad) else grad)
 
 
 class _Aborted(BaseException):
@@ -168,7 +177,7 @@ def _replying(chain: Iterable[Func]) -> Callback:
             grad = grad if (new := hook(grad)) is None else new
         return grad
 
-    return Callback(call)
+    return _GradientHook(call)
 
 
 def _leaf_hooks(leaves: list[Tensor]) -> LeafHooks:
@@ -189,7 +198,7 @@ def backward(engine: Engine, func: Func, args: Args, kwargs: Kwargs) -> Result:
     with core.no_functions():
         leaves = stretch.leaves()
         grads, leaf_hooks = list(map(stretch.grad_of, leaves)), _leaf_hooks(leaves)
-    calls_back = bool(leaf_hooks) or any(type(x) is Callback for x in stretch.inputs.values())
+    calls_back = bool(leaf_hooks) or any(isinstance(x, Callback) for x in stretch.inputs.values())
     given = run, tuple(args), kwargs, grads, leaf_hooks, calls_back
     engine.held += 1
     try:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import sys
 import traceback
 from collections.abc import Hashable, Iterator, Sequence
@@ -15,6 +16,7 @@ from torch.overrides import TorchFunctionMode
 from symshape._compat import core
 from symshape._compat.core import Args, Func, Kwargs, Result
 from symshape._compat.trees import tensors_in
+from symshape.dispatch.modes import watched
 from symshape.runtime.log.records import NEW
 from symshape.runtime.pending import Pending
 from symshape.runtime.syncs import note_accelerator
@@ -260,7 +262,8 @@ class Engine(Suspensions, TorchFunctionMode):
         """Make a call at once, under tracking alone."""
         self.inside += 1
         try:
-            result = self._run(func, args, kwargs, frame, look)
+            with _watching_pack_hook() if saved_to else contextlib.nullcontext():
+                result = self._run(func, args, kwargs, frame, look)
         finally:
             self.inside -= 1
         return (result, []) if saved_to else result
@@ -295,6 +298,12 @@ class Engine(Suspensions, TorchFunctionMode):
 
 
 _MOST_CALLS = 1 << 16  # in one stretch
+
+
+def _watching_pack_hook() -> contextlib.AbstractContextManager[None]:
+    """Autograd calls it from inside a call, where the function mode is off."""
+    pack, unpack = core.saved_tensor_hooks()
+    return torch.autograd.graph.saved_tensors_hooks(functools.partial(watched, pack), unpack)
 
 
 def _is_in_an_optimizer() -> bool:
