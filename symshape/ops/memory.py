@@ -255,7 +255,7 @@ def as_subclass(func: Func, x: Tensor, cls: type) -> Result:
     if not has_plain_alias(x) or (x.requires_grad and torch.is_grad_enabled()):
         raise refusal(
             f"makes a {cls.__name__} of a tracked tensor, whose memory it could not share.\n"
-            "Call as_subclass on symshape.materialize(x), a plain copy."
+            "Make it of symshape.materialize(x), a plain copy."
         )
     return _on_real_memory(Tensor.as_subclass, x, cls)
 

@@ -11,6 +11,7 @@ from symshape._compat.hooks import hook
 from symshape._compat.transforms import pristine
 from symshape._compat.trees import map_values, tensors_in
 from symshape.backends.xla import bindings as xla
+from symshape.dispatch.reentry import resumed
 from symshape.ops._kit.inputs import note_loaded
 from symshape.ops._kit.true_size import plain_copy
 from symshape.runtime.context import local
@@ -19,7 +20,7 @@ from symshape.steps import functions, handlers, hints
 from symshape.steps.auto import arrivals
 from symshape.steps.mode import StepMode
 from symshape.tensors.placeholder import realize
-from symshape.tensors.tensor import Tracked
+from symshape.tensors.tensor import Reentrant, Tracked
 
 
 def _engine() -> StepMode | None:
@@ -120,6 +121,20 @@ def _swap(original: Func, *args: Tensor) -> None:
     """torch refuses a tensor to which there are weak references."""
     _on_any_tensor(lambda *tensors: [arrivals.made.pop(x, None) for x in tensors], *args)
     original(*args)
+
+
+@hook("torch.nn", "Parameter.__new__", on_any_thread=True)
+def _parameter(
+    original: Func, cls: type, data: Tensor | None = None, requires_grad: bool = True
+) -> Result:
+    """torch would give a tensor of the data's class, and fail if detaching changed that."""
+    if not isinstance(data, Reentrant):
+        return original(cls, data, requires_grad)
+    with resumed(data):
+        data = data.detach()
+        if type(data) is Tracked and cls is not torch.nn.Parameter:
+            return data.as_subclass(cls).requires_grad_(requires_grad)
+        return original(cls, data, requires_grad)
 
 
 @hook("torch.autograd", "backward")
