@@ -38,6 +38,16 @@ def move(tensor: Tensor, device: torch.device) -> Tensor:
     return tensor.to(device) if tensor.ndim else tensor.reshape(1).to(device).reshape(())
 
 
+def unshared(tensor: Tensor) -> Tensor:
+    """To copy from. XLA would give the target the very buffer, and later donate it from under one.
+
+    Under SPMD the target has to inherit the sharding, which a new node would hide.
+    """
+    if not backend_of(tensor.device).compiles_per_shape or xla.is_spmd():
+        return tensor
+    return torch.permute_copy(tensor, list(range(tensor.ndim)))
+
+
 def download(tensor: Tensor) -> Tensor:
     """``tensor`` on the host. All pending work runs with it, so that none runs twice."""
     if tensor.dtype == torch.complex128 and lacks(tensor.device, "complex128 reads"):

@@ -43,7 +43,7 @@ def copy_from(op: OpOverload, x: Padded, source: Padded, non_blocking: bool = Fa
     while source.ndim > x.ndim and source.sizes[0] == 1:
         source = Padded(source.data[0], source.sizes[1:])
     source = source.like(source.data.to(x.device, x.dtype))
-    return x.like(expanded(source, x.sizes).data.clone())
+    return x.like(primitives.unshared(expanded(source, x.sizes).data).clone())
 
 
 @rule(aten.fill.Tensor, always=where_lacking)
@@ -64,12 +64,19 @@ def _leaves_device(source: Tensor, destination: torch.device | None) -> bool:
 
 
 @intercept(aten._to_copy.default)
-def copy_to_host(op: OpOverload, x: Tensor, **options: Argument) -> Result:
+def to_copy(op: OpOverload, x: Tensor, **options: Argument) -> Result:
     if type(x) is Tracked and options.get("device") is not None:
         prepare_for(options["device"], layout_of(x).sizes)
-    if not _leaves_device(x, options.get("device")):
-        return NotImplemented
-    return op(read_to_host(x, ".cpu()"), **options)
+    if _leaves_device(x, options.get("device")):
+        return op(read_to_host(x, ".cpu()"), **options)
+    is_same = (options.get("dtype") or x.dtype, options.get("device") or x.device) == (
+        x.dtype,
+        x.device,
+    )
+    if is_same and backend_of(x.device).compiles_per_shape:  # XLA's own would share the buffer
+        order = options.get("memory_format")
+        return here().scope.reentry.call(aten.clone.default, x, memory_format=order)
+    return NotImplemented
 
 
 @intercept(aten.copy_.default)

@@ -14,7 +14,7 @@ from torch.utils.checkpoint import checkpoint
 import symshape
 from symshape.steps import blocks, stretches
 from tests.cases import loops
-from tests.support import line_above, xla_counts
+from tests.support import line_above, unfollowed, xla_counts
 
 STEPS, WARM_UP = 12, 6
 LOOPS, EXECUTIONS = {}, {}
@@ -320,3 +320,25 @@ def test_a_write_to_a_clone_that_is_yet_to_be_made_leaves_its_source_on_the_devi
         row.fill_(5)
     torch_xla.sync()
     assert x.tolist() == [[1] * 7] * 3 and y[1].tolist() == [5] * 7
+
+
+COPIES = {
+    "copy_": lambda x: torch.empty_like(x).copy_(x),
+    "to": lambda x: x.to(copy=True),
+    "through a view": lambda x: torch.zeros_like(x).t().t().copy_(x),
+    "foreach": lambda x: torch._foreach_copy_(made := [torch.zeros_like(x)], [x]) and made[0],
+}
+
+
+@pytest.mark.xla
+@pytest.mark.parametrize("name", COPIES)
+def test_a_copy_that_is_not_followed_gets_a_buffer_of_its_own(name):
+    import torch_xla
+
+    x = torch.ones(3, 7).to("xla")
+    with unfollowed(), symshape.track():
+        y = COPIES[name](x)
+        torch_xla.sync()
+        y.add_(1)
+        torch_xla.sync()
+    assert x.tolist() == [[1] * 7] * 3 and y.tolist() == [[2] * 7] * 3

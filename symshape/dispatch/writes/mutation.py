@@ -11,6 +11,7 @@ from torch import Tensor
 from symshape._compat import operators
 from symshape._compat.core import Argument, Result
 from symshape._compat.trees import map_values, tensors_in
+from symshape.backends import primitives
 from symshape.dispatch.call import Call
 from symshape.dispatch.meta import probe
 from symshape.layouts.layout import Layout, dense
@@ -31,6 +32,7 @@ from symshape.tensors.tensor import (
     wrap_buffer,
 )
 
+_COPYING = {"aten::copy_", "aten::_foreach_copy_"}
 # They resize `out=` by itself, and copy the result into it.
 _COPYING_OUT = re.compile(r"aten::(_fft_.*|cholesky|cholesky_solve)")
 
@@ -66,6 +68,8 @@ def run_static(call: Call) -> Result:
         return copies[id(value)] if id(value) in copies else unwrap(value).data
 
     args, kwargs = call.mapped(plain)
+    if call.info.name in _COPYING and isinstance(args[1], Tensor | list):
+        args = args[0], map_values(primitives.unshared, args[1]), *args[2:]
     returned = call.info.op(*args, **kwargs)
     originals = {id(copies[id(t)]): t for t in call.targets() if type(t) is Tracked}
     for target in originals.values():
