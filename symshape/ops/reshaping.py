@@ -10,6 +10,7 @@ from torch import Tensor
 from symshape._compat.core import Argument, Func, Result
 from symshape._compat.names import aten
 from symshape._compat.transforms import innermost, is_transformed, is_wrapper
+from symshape.backends.traits import backend_of
 from symshape.dispatch.modes import watched
 from symshape.dispatch.registry import function
 from symshape.layouts import reshape, views
@@ -96,11 +97,28 @@ def _reshaped_by_cases(x: Tensor, sizes: Sizes) -> Tensor | None:
     return copy
 
 
-@function(Tensor.contiguous)
+def _is_misreported(x: Tensor, memory_format: torch.memory_format) -> bool:
+    """With no strides, a device calls a plain tensor contiguous in every format."""
+    is_special = memory_format not in (torch.contiguous_format, torch.preserve_format)
+    return is_special and not backend_of(x.device).has_strides
+
+
+@function(Tensor.is_contiguous)
+def is_contiguous(
+    func: Func, x: Tensor, memory_format: torch.memory_format = torch.contiguous_format
+) -> Result:
+    if type(innermost(x)) is Tracked or not _is_misreported(x, memory_format):
+        return NotImplemented
+    order = format_order(memory_format, x.ndim)
+    return order is not None and is_ordered(layout_of(x), order, frozenset())
+
+
+@function(Tensor.contiguous, aten.contiguous, aten.contiguous.default)
 def contiguous(
     func: Func, x: Tensor, memory_format: torch.memory_format = torch.contiguous_format
 ) -> Result:
-    if type(innermost(x)) is not Tracked or memory_format is torch.preserve_format:
+    is_ours = type(innermost(x)) is Tracked or _is_misreported(x, memory_format)
+    if not is_ours or memory_format is torch.preserve_format:
         return NotImplemented
     layout = layout_of(x)
     if (order := format_order(memory_format, len(layout.sizes))) is None:

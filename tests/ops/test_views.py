@@ -242,3 +242,13 @@ def test_the_gradient_of_as_strided_beyond_its_input(setting, rows, written):
         return view * 1, base
 
     assert_matches_eager(program, torch.arange(36.0).view(3, 3, 4).requires_grad_(), **setting)
+
+
+@pytest.mark.parametrize("sizes", [(2, 3, 4, 5), (2, 1, 4, 5)])
+@pytest.mark.parametrize("contiguous", [torch.Tensor.contiguous, torch.ops.aten.contiguous])
+def test_a_plain_tensor_is_copied_to_channels_last_when_eager_copies_it(contiguous, sizes, device):
+    def program(x):
+        y = contiguous(x, memory_format=torch.channels_last).add_(1)
+        return y, [each.is_contiguous(memory_format=torch.channels_last) for each in (x, y, x[0])]
+
+    assert_matches_eager(program, torch.zeros(sizes), device=device)
