@@ -69,7 +69,7 @@ def deep_copy(func: Func, x: Tensor, memo: Memo) -> Result:
         return memo[id(x)]
     with torch.no_grad():
         if isinstance(x, Parameter):  # whose copy shares nothing, and has no gradient
-            return Parameter(plain_copy(x, _COPYING), x.requires_grad)
+            return Parameter(watched(copy.deepcopy, x.clone()), x.requires_grad)
         if has_strides:
             plain = _plain(x, _COPYING)
             with untracked():

@@ -95,6 +95,13 @@ def test_the_copy_of_a_leaf_has_its_gradient_and_that_of_a_parameter_has_none(se
     assert_matches_eager(program, X, **setting)
 
 
+def test_the_copy_of_a_parameter_keeps_its_order(setting):
+    def program(x):
+        return copy.deepcopy(torch.nn.Parameter(x[x[:, 0] > 0].t())).detach()
+
+    assert_matches_eager(program, X, **setting)
+
+
 def test_a_tensor_that_was_copied_in_inference_mode_can_be_written_to(setting):
     def program(x):
         rows = x[x[:, 0] > 0]
