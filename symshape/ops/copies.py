@@ -69,10 +69,7 @@ def to_copy(op: OpOverload, x: Tensor, **options: Argument) -> Result:
         prepare_for(options["device"], layout_of(x).sizes)
     if _leaves_device(x, options.get("device")):
         return op(read_to_host(x, ".cpu()"), **options)
-    is_same = (options.get("dtype") or x.dtype, options.get("device") or x.device) == (
-        x.dtype,
-        x.device,
-    )
+    is_same = options.get("dtype") in (None, x.dtype) and options.get("device") in (None, x.device)
     if is_same and backend_of(x.device).compiles_per_shape:  # XLA's own would share the buffer
         order = options.get("memory_format")
         return here().scope.reentry.call(aten.clone.default, x, memory_format=order)
