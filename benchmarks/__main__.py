@@ -32,6 +32,8 @@ PARTS = {
     "detection": detection.run,
     "long_runs": long_runs.run,
 }
+# With fresh weights on each step, XNNPACK's matrix products are at times wrong, for every way.
+SETTINGS = {part: {"XLA_FLAGS": "--xla_cpu_use_xnnpack=false"} for part in ("padding", "workloads")}
 TARGETS = {  # by how the figure's name starts
     "Llama 64, track, auto: steps": "at most 0.5",
     "generate: track, auto / static": "at most 1",
@@ -61,7 +63,7 @@ TARGETS = {  # by how the figure's name starts
 
 figures = {}
 for part in sys.argv[1:] or PARTS:
-    figures |= apart(PARTS[part])
+    figures |= apart(PARTS[part], **SETTINGS.get(part, {}))
 rows = [
     (name, value, next((t for start, t in TARGETS.items() if name.startswith(start)), ""))
     for name, value in figures.items()
