@@ -49,8 +49,11 @@ def tensor_id(tensor: torch.Tensor) -> int:
 
 
 def borrows_data(tensor: torch.Tensor, owner: torch.Tensor) -> bool:
-    """Whether it is only a name for computed data, and that of another tensor than ``owner``."""
-    if is_pending(tensor):
+    """Whether it is only a name for computed data, and that of another tensor than ``owner``.
+
+    Under SPMD, ids do not tell.
+    """
+    if is_spmd() or is_pending(tensor):
         return False
     return _binding("_get_tensors_xla_device_data_node")([tensor])[0] != [tensor_id(owner)]
 
