@@ -10,6 +10,11 @@ import platform
 import pytest
 import torch
 
+from symshape.runtime.ladder import ladder_at
+from symshape.steps import tape
+from symshape.steps.auto import call_sites
+from symshape.steps.auto.compiles import program_at
+
 os.environ.setdefault("PJRT_DEVICE", "CPU")
 pytest_plugins = ["pytester"]
 
@@ -29,6 +34,16 @@ def pytest_collection_finish(session):
         import torch_xla
 
         torch_xla.device()
+
+
+@pytest.fixture(autouse=True)
+def nothing_learnt():
+    """The engine learns by line, and a test's variants share their lines and run in any order."""
+    tape.forget()
+    program_at.cache_clear()
+    ladder_at.cache_clear()
+    for table in (call_sites._sites, call_sites._trips, call_sites._loops):
+        table.clear()
 
 
 @pytest.fixture(params=["cpu", pytest.param("xla", marks=pytest.mark.xla)])

@@ -8,7 +8,6 @@ import torch
 
 import symshape
 from symshape.runtime import ladder
-from symshape.steps import tape
 from tests.support import xla_counts
 
 WIDE = 1 << 14
@@ -94,8 +93,6 @@ def selecting(device, backward):
 @pytest.mark.xla
 @pytest.mark.parametrize("backward", ["inside", "after a read", "after the block"])
 def test_a_small_selection_does_little_work_and_a_large_one_drops_no_row(backward):
-    ladder.ladder_at.cache_clear()
-    tape.forget()
     step, eager, compiles, lengths = selecting("xla", backward), selecting("cpu", backward), [], []
     for count in [*range(36, 42)] * 3 + [1500, 40, 0, 41]:
         x = torch.randn(2048, 8)

@@ -190,7 +190,6 @@ def test_a_checkpoint_recomputes_with_the_same_sizes(device):
 
 def test_what_it_remembers_is_bounded(monkeypatch):
     monkeypatch.setattr(call_sites, "_MOST_SITES", 50)
-    call_sites._sites.clear()
 
     def steps(numbers):
         for number in numbers:
