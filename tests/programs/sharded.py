@@ -201,6 +201,24 @@ def weights_are_donated():
     assert max(donated(symshape.track)) >= max(donated(torch.enable_grad)) == 3
 
 
+def a_recorded_step_compiles_the_graph_of_later_ones():
+    model = network().to("xla")
+    for weight in model.parameters():
+        xs.mark_sharding(weight, LINE, ("data", *[None] * (weight.ndim - 1)))
+    optimizer, compiles = torch.optim.AdamW(model.parameters()), []
+    for length in [3] * 4 + [5] * 3:
+        xs.mark_sharding(x := torch.randn(8, length, 8).to("xla"), LINE, ("data", None, None))
+        metrics.clear_all()
+        with symshape.track():
+            model(x).square().mean().backward()
+            nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+            optimizer.step()
+            optimizer.zero_grad()
+        torch_xla.sync()
+        compiles.append(metrics.counter_value("UncachedCompile") or 0)
+    assert compiles[3:] == [0, 1, 0, 0], compiles
+
+
 def a_checkpoint_loads_without_a_block():
     import torch.distributed.checkpoint as checkpoint
     from torch_xla.experimental.distributed_checkpoint import SPMDLoadPlanner, SPMDSavePlanner

@@ -28,7 +28,7 @@ def run(*words, folder=ROOT, devices=4):
     [
         "loops selections_stay_split captured_steps_keep_annotations weights_are_donated "
         "a_selection_from_an_uneven_split a_write_and_a_sort_on_an_uneven_split "
-        "scatters_on_an_uneven_split",
+        "scatters_on_an_uneven_split a_recorded_step_compiles_the_graph_of_later_ones",
         pytest.param("a_checkpoint_loads_without_a_block trainer", marks=pytest.mark.long),
     ],
 )
