@@ -104,7 +104,7 @@ class OpLog(core.TorchDispatchMode):
         self.digest = 0  # equal for runs that had the same ops on the same shapes
         self.cause: str | None = None  # why it has stopped noting
         self._refs = WeakIdKeyDictionary()
-        self._constants = WeakIdKeyDictionary()  # what the host computed from nothing
+        self._constants = WeakIdKeyDictionary()  # which no input of the stretch bears on
         self._aliases: weakref.WeakKeyDictionary[object, list[_Alias]] = weakref.WeakKeyDictionary()
         self._linked: weakref.WeakSet[Hashable] = weakref.WeakSet()
         self.count = 0
@@ -254,7 +254,7 @@ class OpLog(core.TorchDispatchMode):
         refs, results = leaves((op.args, op.kwargs), Ref), tensors_in(result)
         written = map(self.memories.get, op.written)
         is_elsewhere = any(x.device != self.device for x in results)
-        if not refs and (is_elsewhere or not results):
+        if not refs and (is_elsewhere or not results or op.op is aten.detach.default):
             if torch.Tag.nondeterministic_seeded in op.op.tags:
                 self.give_up("it draws random numbers on the host")
             self._constants.update(dict.fromkeys(results))

@@ -12,6 +12,7 @@ from torch.utils._pytree import tree_map
 
 import symshape
 from symshape.runtime.context import here
+from symshape.steps import engine
 from tests.support import assert_matches_eager, xla_counts
 
 X = torch.tensor([1.0, -1, 2, 3, -4])
@@ -72,10 +73,12 @@ RUNNING = {
 
 @pytest.mark.parametrize("blocks", ["one", "one a step", "before the arithmetic"])
 @pytest.mark.parametrize("update", RUNNING.values(), ids=RUNNING)
-def test_a_running_figure_stays_one_symbol(update, blocks):
+def test_a_running_figure_stays_one_symbol(update, blocks, monkeypatch):
     def block(wanted):
         return symshape.track(padding="bound") if wanted else contextlib.nullcontext()
 
+    if update is torch.sym_max:  # which is recorded, and a stretch keeps its names until it ends
+        monkeypatch.setattr(engine, "_MOST_CALLS", 100)
     figure = wanted = 0
     with block(blocks == "one"):
         for step in range(150):
