@@ -8,6 +8,7 @@ from unittest import mock
 
 from symshape import testing
 from symshape.runtime.log.source import Site
+from symshape.steps import blocks
 from symshape.steps.tape import Patience
 
 
@@ -49,6 +50,11 @@ def line_above():
     """The ``file:line`` before the caller's, as reports spell it."""
     frame = sys._getframe(1)
     return str(Site(frame.f_code.co_filename, frame.f_lineno - 1))
+
+
+def renew_patience():
+    """Programs that share a line would else go unrecorded, as steps that fail to repeat do."""
+    blocks._tape.patience.clear()
 
 
 def unfollowed():

@@ -34,6 +34,7 @@ dynamic dimension.
 - That tensor's rows, along its first or last dimension, are hidden among three rows of NaN (for
   integers, the largest value). A mask selects them back out inside `track(padding="bound")`. The
   other arguments stay static.
+- Each sample runs three times: call by call, recorded, and [followed](following.md) where it can be.
 - The reference is CPU eager on the same selection. An op is **right** if every sample has eager's
   values, dtypes, sizes, strides, offsets and gradients, or raises where eager does, with its kind
   of error or a `SymShapeError`, forward and backward. Floats may

@@ -12,12 +12,19 @@ import torch
 from torch.utils._pytree import tree_leaves, tree_map
 
 import symshape
+from symshape.steps import tape
 from tests.conformance import samples
 from tests.conformance.runner import Outcome, Setting
+from tests.support import unfollowed
 from tests.workers import serve
 
 _SECONDS_FOR_AN_OP = 300
 _OF_ANY_KIND = ("few rows", "bad arguments")  # where eager's error is often an internal check's
+_WAYS = {
+    "unfollowed": unfollowed,
+    "recorded": contextlib.nullcontext,
+    "followed": contextlib.nullcontext,
+}
 # Of an entry itself, and of its tensor's largest.
 _TOLERANCES = {
     "ops": (1e-4, 2e-5),
@@ -179,7 +186,7 @@ def _difference(actual, expected, topics):
 
 
 def check(name, setting):
-    outcome, device = Outcome(name), setting.device
+    outcome = Outcome(name)
     for number, case in enumerate(samples.cases(name, setting)):
         topics = ("dtypes", "layouts", *("values", "gradients") * case.deterministic)
         expected = Run(case, setting._replace(device="cpu"), tracked=False)
@@ -188,22 +195,32 @@ def check(name, setting):
             expected = Run(case, setting._replace(device="cpu"), tracked=False, backward=False)
         if expected.errors and setting.subject in ("autocast", "variants", "second derivatives"):
             continue  # eager lacks the dtype, or the formula
-        actual = Run(case, setting, tracked=True, backward=backward)
-        error = _difference(actual, expected, topics)
-        if setting.subject == "few rows" and isinstance(error, symshape.SymShapeError):
-            outcome.forward_syncs, error = ["a clear error"], None
-        if actual.unreported:
-            outcome.failures.append(f"sample {number}: Trace.syncs lacks {actual.unreported}")
-        elif error is None:
-            outcome.forward_syncs = sorted({*outcome.forward_syncs, *actual.syncs["forward"]})
-            outcome.backward_syncs = sorted({*outcome.backward_syncs, *actual.syncs["backward"]})
-        elif device == "xla" and _is_the_devices_fault(case, actual, expected, topics):
-            outcome.device_faults += 1
-        else:
-            traceback.print_exception(error)
-            outcome.failures.append(f"sample {number}: {' '.join(repr(error).split())[:300]}")
+        tape.forget()
+        for way, manner in _WAYS.items():
+            with manner():
+                actual = Run(case, setting, tracked=True, backward=backward)
+            if not _judge(outcome, f"sample {number}, {way}", case, actual, expected, topics):
+                break
         outcome.samples += 1
     return outcome
+
+
+def _judge(outcome, label, case, actual, expected, topics):
+    """Add a run to the outcome. Gives whether it was right."""
+    setting, error = actual.setting, _difference(actual, expected, topics)
+    if setting.subject == "few rows" and isinstance(error, symshape.SymShapeError):
+        outcome.forward_syncs, error = ["a clear error"], None
+    if actual.unreported:
+        outcome.failures.append(f"{label}: Trace.syncs lacks {actual.unreported}")
+    elif error is None:
+        outcome.forward_syncs = sorted({*outcome.forward_syncs, *actual.syncs["forward"]})
+        outcome.backward_syncs = sorted({*outcome.backward_syncs, *actual.syncs["backward"]})
+    elif setting.device == "xla" and _is_the_devices_fault(case, actual, expected, topics):
+        outcome.device_faults += 1
+    else:
+        traceback.print_exception(error)
+        outcome.failures.append(f"{label}: {' '.join(repr(error).split())[:300]}")
+    return error is None and not actual.unreported
 
 
 def main():

@@ -14,7 +14,7 @@ import torch
 
 import symshape
 from tests.fuzz import programs
-from tests.support import xla_counts
+from tests.support import renew_patience, xla_counts
 
 LONG = os.environ.get("SYMSHAPE_FUZZ") == "long"
 STEPS = 4
@@ -88,6 +88,7 @@ def program(seed):
 def check(lines, steps, device, padding):
     """Returns how many symbols ``auto`` made."""
     seen = []
+    renew_patience()
     with symshape.track(auto=True, padding=padding) as trace:
         for number, inputs in enumerate(steps):
             named = sum(record.count for record in trace.recompiles)

@@ -1,6 +1,6 @@
 """Random programs against eager, with NaN in all padding.
 
-Each runs twice, so that the second run can follow the first.
+Each is recorded, then followed where it can be, and then made call by call.
 
 ``SYMSHAPE_FUZZ=long``, as ``make fuzz`` sets it, runs the full counts.
 """
@@ -16,6 +16,7 @@ from hypothesis import strategies as st
 
 import symshape
 from tests.fuzz import programs
+from tests.support import renew_patience, unfollowed
 
 LONG = os.environ.get("SYMSHAPE_FUZZ") == "long"
 
@@ -151,7 +152,10 @@ def test_random_programs_match_eager(generate, device, quick, full):
         padding = rng.choice(["bound", "bound", "bucket", "exact"])
         try:
             program = generate(rng)
+            renew_patience()
             for _ in range(2):
+                check(*program, device, padding)
+            with unfollowed():
                 check(*program, device, padding)
         except AssertionError as error:  # go on, so that one long run shows them all
             mismatches.append(f"{error}\n{error.__cause__!r}")

@@ -23,6 +23,7 @@ from symshape.runtime import ladder
 from symshape.steps import captured, charging
 from tests.fuzz import programs
 from tests.fuzz.test_auto import Writer, data, outline
+from tests.support import renew_patience
 
 LONG = os.environ.get("SYMSHAPE_FUZZ") == "long"
 STEPS, SHARES = 29, 8
@@ -195,6 +196,7 @@ def run(source, steps, device, wrap):
 def followed(source, steps, device, how, options):
     """What ``run`` gives, and how many of how many steps were followed."""
     traces, functions = [], []
+    renew_patience()
 
     def in_a_block(function):
         def step(batch):
