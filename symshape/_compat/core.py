@@ -97,14 +97,10 @@ _replace_functional = private("torch", "_functionalize_replace")
 _commit_functional = private("torch", "_functionalize_commit_update")
 _propagate_xla_data = private("torch", "_propagate_xla_data")
 _sync_functional = private("torch", "_functionalize_sync")
-# A tensor with no data, whose TensorImpl asks Python for its sizes and strides.
-make_wrapper = functools.partial(
-    private("torch", "Tensor._make_wrapper_subclass"), dispatch_sizes_strides_policy="sizes"
-)
 has_storage = private("torch._C", "_has_storage")
 _storage_address = private("torch._C", "_storage_address")
 _refuse_pointers = private("torch._C", "_set_storage_data_ptr_access_error_msg")
-make_blank = private("torch", "Tensor._make_wrapper_subclass")
+_make_wrapper = private("torch", "Tensor._make_wrapper_subclass")
 set_grad_enabled = private("torch._C", "_set_grad_enabled")
 OPS = OpOverload, private("torch._ops", "OpOverloadPacket")
 
@@ -125,11 +121,21 @@ def only_function_modes() -> Iterator[None]:
         yield
 
 
-def refuse_pointers(tensor: torch.Tensor) -> None:
-    """C++ that asks for the address of its data gets an error, in place of a null pointer."""
+def make_wrapper(
+    kind: type, sizes: Sequence[int], dtype: torch.dtype, device: torch.device, asks: str | None
+) -> Any:
+    """A tensor with no data. C++ that asks for its address gets an error, and no null pointer.
+
+    With ``"sizes"`` for ``asks``, C++ has to ask Python for its sizes and strides.
+    """
+    tensor = _make_wrapper(
+        kind, sizes, None, None, None, dtype, _STRIDED, device, False, False, asks
+    )
     _refuse_pointers(_storage_address(tensor), _NO_POINTER)
+    return tensor
 
 
+_STRIDED = torch.strided
 _NO_POINTER = (
     "C++ asks for the data pointer of a tensor that symshape tracks, which has none.\n"
     "Pass it symshape.materialize(x), a plain copy, or export with torch.from_dlpack(x)."

@@ -81,19 +81,23 @@ def is_differentiated(tensor: Tensor) -> bool:
     return in_forward_ad() and forward_ad.unpack_dual(tensor).tangent is not None
 
 
+class _without_modes:
+    def __enter__(self) -> None:
+        self.functions = [core.pop_function_mode() for _ in range(core.function_mode_count())]
+        self.dispatches = [core.pop_dispatch_mode() for _ in range(core.dispatch_mode_count())]
+
+    def __exit__(self, *exception: object) -> None:
+        for mode in reversed(self.dispatches):
+            core.push_dispatch_mode(mode)
+        for mode in reversed(self.functions):
+            core.push_function_mode(mode)
+
+
 @contextlib.contextmanager
 def unobserved() -> Iterator[None]:
     """Run ops as if no block were open: not tracked, and not recorded."""
-    functions = [core.pop_function_mode() for _ in range(core.function_mode_count())]
-    dispatches = [core.pop_dispatch_mode() for _ in range(core.dispatch_mode_count())]
-    try:
-        with core.excluding_functionalize(False), no_func_transforms():
-            yield
-    finally:
-        for mode in reversed(dispatches):
-            core.push_dispatch_mode(mode)
-        for mode in reversed(functions):
-            core.push_function_mode(mode)
+    with _without_modes(), core.excluding_functionalize(False), no_func_transforms():
+        yield
 
 
 _without_transforms = private("torch._functorch.pyfunctorch", "temporarily_clear_interpreter_stack")
@@ -119,7 +123,7 @@ def pristine() -> Iterator[None]:
     """Run ops as on a new thread, whatever call or op this one is in the midst of."""
     with (
         _without_transforms() if _transforms() else _NOTHING,
-        unobserved(),
+        _without_modes(),
         _forcing_keys(*_DEFAULT_KEYS),
         torch.inference_mode(False) if torch.is_inference_mode_enabled() else _NOTHING,
         no_saved_tensor_hooks() if core.saved_tensor_hooks() else _NOTHING,

@@ -37,12 +37,14 @@ class Call:
         "tensors",
         "tracked",
         "tracks_grad",
+        "viewed",
     )
 
     def __init__(self, info: OpInfo, args: Args, kwargs: Kwargs) -> None:
         self.info, self.args, self.kwargs = info, args, kwargs
         self.tensors: list[Tensor] = []
         self.tracked = False  # some tensor is Tracked
+        self.viewed = False  # one of those has another layout than its storage
         self.dynamic = False  # some size, or some number, is symbolic
         self.numbers = False  # some number is
         self.tracks_grad = False  # gradients of the results need tracking
@@ -69,6 +71,7 @@ class Call:
                 self.tracked, storage, layout = True, value._storage, value._layout
                 if storage.backend is not EAGER:
                     self.backend = storage.backend
+                self.viewed |= layout is not storage.base_layout
                 self.dynamic |= layout.is_dynamic
                 self.row_major &= layout.is_standard
                 self.tracks_grad |= value._scope is not None or storage.tracks_grad

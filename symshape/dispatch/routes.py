@@ -29,7 +29,7 @@ from symshape.runtime.sizes import to_term
 from symshape.runtime.syncs import note_accelerator
 from symshape.symbolic import terms
 from symshape.tensors import cached_casts, known, may_alias
-from symshape.tensors.tensor import Tracked, fills_its_memory, memory_key
+from symshape.tensors.tensor import fills_its_memory, memory_key
 
 
 class _Route(NamedTuple):
@@ -45,9 +45,7 @@ def _intercept(handler: Func, call: Call) -> Result:
 
 def _has_a_stack(call: Call) -> bool:
     """A rule of the program's is to see the sizes that the program does."""
-    if not call.dynamic or "user's rule" in REGISTRY[call.info].handlers:
-        return False
-    return any(x._layout is not x._storage.base_layout for x in call.tensors if type(x) is Tracked)
+    return call.dynamic and call.viewed and "user's rule" not in REGISTRY[call.info].handlers
 
 
 def _is_plainly_pointwise(info: OpInfo) -> bool:

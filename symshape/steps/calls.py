@@ -26,6 +26,8 @@ class Unfollowable(Exception):
 class Slot(int):
     """A tensor of a stretch, numbered in the order that its calls met it."""
 
+    __slots__ = ()
+
 
 @dataclass(frozen=True)
 class Symbolic:

@@ -20,10 +20,11 @@ from symshape.dispatch.modes import watched
 from symshape.runtime.log.records import NEW
 from symshape.runtime.pending import Pending
 from symshape.runtime.syncs import note_accelerator
-from symshape.steps import devices, following, history, keys, replaying, templates
+from symshape.steps import devices, history, keys, replaying, templates
 from symshape.steps.auto import hosting, loops
 from symshape.steps.auto.watcher import Look
 from symshape.steps.calls import Opaque, Unfollowable
+from symshape.steps.following import find, may_take, take
 from symshape.steps.keys import key_of
 from symshape.steps.outcomes import Request
 from symshape.steps.stretch import Stretch
@@ -61,13 +62,13 @@ class Engine(Suspensions, TorchFunctionMode):
             count, node = stretch.count, None
             try:
                 key, numbers = key_of(stretch, context, func, args, kwargs, saved_to)
-                node = following.find(stretch, key, numbers)
+                node = find(stretch, key, numbers)
             except Unfollowable:
                 pass
-            if node is None or node.cause or not following.may_take(stretch, node):
+            if node is None or node.cause or (node.has_provisos and not may_take(stretch, node)):
                 stretch.forget_since(count)
                 return MISSED
-            result = following.take(stretch, context, node, numbers)
+            result = take(stretch, context, node, numbers)
         if node.is_urgent or node.writes:
             self._after(stretch, node)
         if node.is_last and self.stretch:
@@ -191,7 +192,7 @@ class Engine(Suspensions, TorchFunctionMode):
             with self.working():
                 stretch.passing.clear()
                 key, numbers = key_of(stretch, self.context, func, args, kwargs, saved_to)
-                known = None if stretch.recorder else following.find(stretch, key, numbers)
+                known = None if stretch.recorder else find(stretch, key, numbers)
                 if look and self.watcher:
                     promoted, call = self.watcher.promoted(look, func, args, kwargs, self.involves)
                     stretch.handles += self.context.fresh
@@ -262,11 +263,12 @@ class Engine(Suspensions, TorchFunctionMode):
         """Make a call at once, under tracking alone."""
         self.inside += 1
         try:
-            with _watching_pack_hook() if saved_to else contextlib.nullcontext():
-                result = self._run(func, args, kwargs, frame, look)
+            if not saved_to:
+                return self._run(func, args, kwargs, frame, look)
+            with _watching_pack_hook():
+                return self._run(func, args, kwargs, frame, look), []
         finally:
             self.inside -= 1
-        return (result, []) if saved_to else result
 
     def _run(
         self, func: Func, args: Args, kwargs: Kwargs, frame: FrameType | None, look: Look | None

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import weakref
 from collections.abc import Hashable
 
@@ -21,6 +22,7 @@ from symshape.runtime.numbers.extremes import Extreme
 from symshape.runtime.numbers.symint import to_symint
 from symshape.runtime.pending import Pending
 from symshape.runtime.symbols import declare
+from symshape.steps.auto.symbols import Binding
 from symshape.steps.calls import Slot, Symbolic
 from symshape.steps.ops import Ref
 from symshape.steps.stretch import Stretch
@@ -42,8 +44,11 @@ def _matches(stretch: Stretch, node: Node, numbers: list[float]) -> bool:
         given, wanted = numbers[at], node.numbers[at]
         if not (given and given == wanted) and repr(given) != repr(wanted):
             return False
-    if not (terms or bindings or guards):
-        return True
+    return not (terms or bindings or guards) or _terms_hold(stretch, node.match, numbers)  # type: ignore[arg-type]
+
+
+def _terms_hold(stretch: Stretch, match: Match, numbers: list[float]) -> bool:
+    _, terms, _, bindings, guards = match
     if not any(binding.variable for binding in bindings):
         value_of = stretch.value_of
         return all(value_of(term) == numbers[at] for at, term in terms) and all(
@@ -75,8 +80,11 @@ def take(stretch: Stretch, context: Context, node: Node, numbers: list[float]) -
     """Do on the host what the call did, and give its results."""
     scope, result = stretch.scope, node.result
     if match := node.match:
-        _take_numbers(stretch, context, match, numbers)
-    if scope.state.get(Extreme) and node.seen:
+        for at in match.inputs:
+            stretch.numbers.append(numbers[at])
+        for binding in match.bindings:
+            _bind(stretch, context, binding, numbers)
+    if node.seen and scope.state.get(Extreme):
         del scope.state[Extreme]
     stretch.advance(node, len(scope.journal))  # type: ignore[arg-type]
     if node.metas:
@@ -97,16 +105,13 @@ def take(stretch: Stretch, context: Context, node: Node, numbers: list[float]) -
             changed._meta = meta  # type: ignore[attr-defined]
     if node.is_urgent:
         stretch.seeds.append(torch.get_rng_state())
-    return map_values(lambda value: _given(stretch, value), result)
+    return map_values(functools.partial(_given, stretch), result)
 
 
-def _take_numbers(stretch: Stretch, context: Context, match: Match, numbers: list[float]) -> None:
-    for at in match.inputs:
-        stretch.numbers.append(numbers[at])
-    for binding in match.bindings:
-        binding.repeat(binding.value(numbers, lambda name: stretch.scope.variables[name].known))
-        stretch.handles += context.fresh
-        context.fresh.clear()
+def _bind(stretch: Stretch, context: Context, binding: Binding, numbers: list[float]) -> None:
+    binding.repeat(binding.value(numbers, lambda name: stretch.scope.variables[name].known))
+    stretch.handles += context.fresh
+    context.fresh.clear()
 
 
 def _given(stretch: Stretch, value: Argument) -> Result:

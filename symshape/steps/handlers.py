@@ -129,9 +129,11 @@ def _requires_grad(
 def _grad(mode: StepMode, func: Func, args: Args, kwargs: Kwargs, frame: FrameType) -> Result:
     if type(x := args[0]) is not torch.nn.Parameter and not (mode.stretch and mode.involves(x)):
         grad = None if type(x) is Placeholder else func(x)
+    elif mode.stretch:
+        grad = mode.stretch.grad_of(x)
     else:
         with core.no_functions():
-            grad = mode.stretch.grad_of(x) if mode.stretch else func(x)
+            grad = func(x)
     if type(grad) is Tensor and mode.watcher and type(x) is not torch.nn.Parameter:
         arrivals.made[grad] = None
     return grad

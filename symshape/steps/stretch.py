@@ -222,7 +222,8 @@ class Stretch:
     def grad_of(self, leaf: Tensor) -> Tensor | None:
         if not self.recorder and (slot := self.slot_of(leaf)) in self.grads:
             return self.grads[slot]
-        return None if type(leaf) is Placeholder else leaf.grad
+        with core.no_functions():
+            return None if type(leaf) is Placeholder else leaf.grad
 
     def add(self, value: Argument) -> int:
         slot = self.slots[id(value)] = self.count

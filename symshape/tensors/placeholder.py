@@ -101,12 +101,8 @@ class Placeholder(Shaped):
             return read(context.scope.term_from(self._scope, sizes[0]), "len()")
 
 
-_make, _STRIDED = core.make_blank, torch.strided
-
-
 def blank(stretch: Deferred, slot: int, meta: Meta) -> Placeholder:
-    tensor = _make(Placeholder, meta.shape, None, None, None, meta.dtype, _STRIDED, meta.device)
-    core.refuse_pointers(tensor)
+    tensor = core.make_wrapper(Placeholder, meta.shape, meta.dtype, meta.device, None)
     tensor._stretch, tensor._slot, tensor._meta = stretch, slot, meta
     return tensor
 

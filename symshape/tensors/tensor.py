@@ -171,10 +171,7 @@ def contiguity(
 
 def wrap(storage: Storage, layout: Layout, dtype: torch.dtype) -> Tracked:
     """A tensor for ``layout``, which is in the running op's names."""
-    tensor = core.make_wrapper(
-        Tracked, (1,) * len(layout.sizes), dtype=dtype, device=storage.device
-    )
-    core.refuse_pointers(tensor)
+    tensor = core.make_wrapper(Tracked, (1,) * len(layout.sizes), dtype, storage.device, "sizes")
     bind(tensor, storage, layout)
     return tensor
 

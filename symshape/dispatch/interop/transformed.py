@@ -72,7 +72,7 @@ def _with_sizes_in_cpp(value: Argument) -> Argument:
     with core.no_functions(), using():
         sizes = plain_sizes(value)
         with torch.inference_mode(value.is_inference()):
-            twin = core.make_wrapper(Tracked, sizes, dtype=value.dtype, device=value.device)
+            twin = core.make_wrapper(Tracked, sizes, value.dtype, value.device, "sizes")
         bind(twin, value._storage, layout_of(value))
         core.set_conj(twin, value.is_conj())
         core.set_neg(twin, value.is_neg())

@@ -11,7 +11,7 @@ import functools
 import itertools
 import operator
 import re
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -170,10 +170,11 @@ class StepComparer:
         self._graph = hash((self._graph, digest := hash((visit.key, signature))))
         return digest
 
-    def repeat(self, visit: Visit, digest: int) -> None:
-        """A call that was followed."""
-        self._graph, self._last = hash((self._graph, digest)), visit.key
-        self._is_warm, self._strayed = True, False
+    def repeat(self, digests: Iterable[int], last: Visit) -> None:
+        """Calls that were followed."""
+        for digest in digests:
+            self._graph = hash((self._graph, digest))
+        self._last, self._is_warm, self._strayed = last.key, True, False
 
     def _blame(self, name: str, before: Args, now: Args, changes: int, is_hosts: bool) -> None:
         pairs = itertools.zip_longest(before, now, fillvalue="nothing")

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Sequence
+from operator import attrgetter
 from types import FrameType
 from typing import NamedTuple
 
@@ -45,6 +46,9 @@ class Look(NamedTuple):
 class Seen(NamedTuple):
     visit: Visit
     digest: int | None
+
+
+_COUNT, _DIGEST = attrgetter("visit.stack", "visit.number"), attrgetter("digest")
 
 
 def named_devices(func: Func, args: Args, kwargs: Kwargs) -> list[torch.device]:
@@ -146,11 +150,10 @@ class Watcher:
             look.visit, self.steps.note(look.visit, look.name, given, result, look.is_hosts)
         )
 
-    def repeat(self, followed: Iterable[Seen]) -> None:
-        for visit, digest in followed:
-            self.visits.counts[visit.stack] = visit.number
-            if digest is not None:
-                self.steps.repeat(visit, digest)
+    def repeat(self, followed: Sequence[Seen]) -> None:
+        self.visits.counts.update(map(_COUNT, followed))
+        if compared := [seen for seen in followed if seen.digest is not None]:
+            self.steps.repeat(map(_DIGEST, compared), compared[-1].visit)
 
     def shown(self, result: Result) -> Result:
         if type(result) is not SymInt:
