@@ -13,7 +13,8 @@ import sys
 import threading
 import types
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple, TypeVar
+from dataclasses import dataclass
+from typing import Any, TypeVar
 
 from symshape._compat.core import Argument, Func, Result
 from symshape._compat.names import Missing, Unavailable
@@ -21,7 +22,8 @@ from symshape._compat.names import Missing, Unavailable
 H = TypeVar("H", bound=Func)
 
 
-class _Hook(NamedTuple):
+@dataclass(eq=False)
+class _Hook:
     name: str | Callable[[object], bool]
     handler: Func
     on_any_thread: bool
@@ -33,8 +35,8 @@ class _Depth(threading.local):
 
 
 _hooks: dict[str, list[_Hook]] = {}  # by module
-# By module: an owner, the name in it, the original and the stand-in.
-_replaced: dict[str, list[tuple[object, str, object, object]]] = {}
+_Replacement = tuple[Any, str, object, object]  # an owner, a name, the original and the stand-in
+_replaced: dict[str, list[_Replacement]] = {}  # by module
 _users: set[object] = set()
 _depth = _Depth()
 _lock = threading.RLock()
@@ -89,7 +91,7 @@ def _targets(module: types.ModuleType, hook: _Hook) -> list[tuple[object, str]]:
 
 
 @functools.lru_cache(maxsize=1024)
-def _replacement(owner: Any, name: str, held: int, hook: _Hook) -> tuple[object, object]:
+def _replacement(owner: Any, name: str, held: int, hook: _Hook) -> _Replacement:
     """For what ``owner`` holds under that name, which is kept so that its id stays its own."""
     original = getattr(owner, name)
     if isinstance(owner, type) and getattr(original, "__self__", None) is owner:
@@ -98,13 +100,7 @@ def _replacement(owner: Any, name: str, held: int, hook: _Hook) -> tuple[object,
         original = getattr(original, "__func__", original)
     is_static = isinstance(inspect.getattr_static(owner, name), staticmethod)
     stand_in = _stand_in(original, hook)
-    return vars(owner).get(name), staticmethod(stand_in) if is_static else stand_in
-
-
-def _replace(owner: Any, name: str, hook: _Hook) -> tuple[object, str, object, object]:
-    held, stand_in = _replacement(owner, name, id(vars(owner).get(name)), hook)
-    setattr(owner, name, stand_in)
-    return owner, name, held, stand_in
+    return owner, name, vars(owner).get(name), staticmethod(stand_in) if is_static else stand_in
 
 
 def _has_news() -> bool:
@@ -121,7 +117,10 @@ def catch_up() -> None:
             if module is None or getattr(module.__spec__, "_initializing", False):
                 continue
             found = [(*target, hook) for hook in _hooks[path] for target in _targets(module, hook)]
-            _replaced[path] = [_replace(*target) for target in found]
+            replaced = _replaced[path] = []
+            for owner, name, hook in found:
+                replaced.append(entry := _replacement(owner, name, id(vars(owner).get(name)), hook))
+                setattr(owner, name, entry[-1])
 
 
 def _restore() -> None:

@@ -135,7 +135,8 @@ def _repeat(stretch: Stretch, context: Context, effects: Effects) -> None:
     stretch.handles += context.fresh
     context.fresh.clear()
     pending = context.state[Pending]
-    pending.facts.update(dict.fromkeys(effects.facts))
+    for fact in effects.facts:
+        pending.facts[fact] = None
     for failure in effects.failures:
         pending.expect(failure._replace(site=site))
         context.recorder.check(site, failure.message)
@@ -158,7 +159,8 @@ def mirror(stretch: Stretch, ref: Ref) -> Mirror | None:
     """The host's copy of a value, which is computed only once it is asked for."""
     made, ops = stretch.mirrors, stretch.host_ops
     for node in stretch.path[stretch.mirrored :]:
-        ops.update(node.host_ops or ())
+        if node.host_ops:
+            ops.update(node.host_ops)
     stretch.mirrored, queue = len(stretch.path), [ref]
     while queue:
         if (last := queue[-1]) < 0:

@@ -18,7 +18,7 @@ from symshape.runtime.pending import Pending, read_checks
 from symshape.steps import charging, flushing, guessing, keys, replaying
 from symshape.steps.addressed import OVERWRITTEN
 from symshape.steps.auto.compiles import program_at
-from symshape.steps.auto.watcher import Watcher
+from symshape.steps.auto.watcher import Run, Watcher
 from symshape.steps.calls import State, Unfollowable
 from symshape.steps.counting import StepCounter
 from symshape.steps.outcomes import Describer, Flush, Request
@@ -120,9 +120,13 @@ class Stretches:
 
     def show_watcher(self) -> None:
         """Tell it of the calls that were followed since it last saw one."""
-        if self.watcher and (stretch := self.stretch):
-            self.watcher.repeat([n.seen for n in stretch.path[stretch.watched :] if n.seen])
-            stretch.watched = len(stretch.path)
+        if not (self.watcher and (stretch := self.stretch)):
+            return
+        start, stretch.watched = stretch.watched, len(stretch.path)
+        if nodes := stretch.path[start:]:
+            if not (run := nodes[-1].run) or run[0] != start:
+                run = nodes[-1].run = start, Run.of([node.seen for node in nodes if node.seen])
+            self.watcher.repeat(run[1])
 
     def renew_scope(self) -> None:
         charging.charge(self.context, self.context.scope)

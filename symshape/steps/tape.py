@@ -15,7 +15,7 @@ from symshape.runtime.journal import Change
 from symshape.runtime.log.records import Event, RecompileRecord
 from symshape.runtime.pending import Failure
 from symshape.steps.auto.symbols import Binding
-from symshape.steps.auto.watcher import Seen
+from symshape.steps.auto.watcher import Run, Seen
 from symshape.steps.calls import Call, Slot
 from symshape.steps.ops import HostOp, Ref
 from symshape.symbolic.terms import Term
@@ -84,6 +84,7 @@ class Node:
     ladders: dict[str, Any] | None = None  # of the sizes that a flush may guess at
     guessed: dict[Hashable, Any] = field(default_factory=dict)  # its twins, by their guesses
     seen: Seen | None = None
+    run: tuple[int, Run] | None = None  # of the path to it, from that position on
     children: dict[Hashable, list[Node]] = field(default_factory=dict)
 
     def simplified(self, count: int) -> Node:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from operator import attrgetter
 from types import FrameType
 from typing import NamedTuple
 
@@ -48,7 +47,18 @@ class Seen(NamedTuple):
     digest: int | None
 
 
-_COUNT, _DIGEST = attrgetter("visit.stack", "visit.number"), attrgetter("digest")
+class Run(NamedTuple):
+    """Of calls that were seen one after the other."""
+
+    counts: dict[int, int]  # of visits, by stack
+    digests: list[int]  # of those that were compared
+    last: Visit | None  # of those
+
+    @staticmethod
+    def of(calls: Sequence[Seen]) -> Run:
+        counts = {visit.stack: visit.number for visit, _ in calls}
+        last = next((visit for visit, digest in reversed(calls) if digest is not None), None)
+        return Run(counts, [digest for _, digest in calls if digest is not None], last)
 
 
 def named_devices(func: Func, args: Args, kwargs: Kwargs) -> list[torch.device]:
@@ -150,10 +160,10 @@ class Watcher:
             look.visit, self.steps.note(look.visit, look.name, given, result, look.is_hosts)
         )
 
-    def repeat(self, followed: Sequence[Seen]) -> None:
-        self.visits.counts.update(map(_COUNT, followed))
-        if compared := [seen for seen in followed if seen.digest is not None]:
-            self.steps.repeat(map(_DIGEST, compared), compared[-1].visit)
+    def repeat(self, followed: Run) -> None:
+        self.visits.counts.update(followed.counts)
+        if followed.last:
+            self.steps.repeat(followed.digests, followed.last)
 
     def shown(self, result: Result) -> Result:
         if type(result) is not SymInt:
