@@ -117,10 +117,11 @@ def catch_up() -> None:
             if module is None or getattr(module.__spec__, "_initializing", False):
                 continue
             found = [(*target, hook) for hook in _hooks[path] for target in _targets(module, hook)]
-            replaced = _replaced[path] = []
+            replaced = []
             for owner, name, hook in found:
                 replaced.append(entry := _replacement(owner, name, id(vars(owner).get(name)), hook))
                 setattr(owner, name, entry[-1])
+            _replaced[path] = replaced
 
 
 def _restore() -> None:

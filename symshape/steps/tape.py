@@ -92,7 +92,7 @@ class Node:
         if type(self.result) is Slot and not (self.effects or self.is_urgent):
             self.is_simple = self.metas.keys() == ({self.result} if self.result >= count else set())
         self.has_provisos = bool(self.reads or (self.effects and self.effects.failures))
-        self.writes, self.layouts = self.writes or (), self.layouts or ()
+        self.writes, self.layouts = self.writes or (), self.layouts or ()  # empty ones are shared
         is_plain = all(n == n and (n or type(n) is int) for n in self.numbers)
         if self.match and is_plain and not any(self.match[1:]):
             self.match = None
