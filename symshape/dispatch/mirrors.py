@@ -82,7 +82,8 @@ def follow(call: Call, result: Result) -> None:
         lambda v: next(supply) if isinstance(v, Tensor) else v, (args, kwargs)
     )
     has_own_order = info.name in _ORDERING and not kwargs.get("stable")
-    copies = run(info.op, args, kwargs)[: 1 if has_own_order else None]
+    with unobserved():
+        copies = run(info.op, args, kwargs)[: 1 if has_own_order else None]
     for tensor, mirror in zip(results, copies):
         known.remember(tensor, Mirror, mirror)
     if recording := local.recording:
@@ -90,12 +91,11 @@ def follow(call: Call, result: Result) -> None:
 
 
 def run(op: OpOverload, args: Args, kwargs: Kwargs) -> list[Mirror]:
-    """The results of an op on mirrors, or none if the host refuses it."""
+    """Under ``unobserved``, the results of an op on mirrors, or none if the host refuses it."""
     from_host = any(mirror.from_host for mirror in leaves((args, kwargs), Mirror))
     args, kwargs = map_values(_for_the_host, (args, kwargs))
     try:
-        with unobserved():
-            return [Mirror(data, from_host) for data in tensors_in(op(*args, **kwargs))]
+        return [Mirror(data, from_host) for data in tensors_in(op(*args, **kwargs))]
     except (RuntimeError, IndexError):  # such as an index out of range, which the device clamps
         return []
 

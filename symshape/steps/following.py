@@ -9,7 +9,7 @@ from collections.abc import Hashable
 import torch
 
 from symshape._compat.core import Argument, Result
-from symshape._compat.transforms import pristine
+from symshape._compat.transforms import pristine, unobserved
 from symshape._compat.trees import map_values
 from symshape.backends import primitives
 from symshape.backends.xla import seeds
@@ -78,7 +78,7 @@ def may_take(stretch: Stretch, node: Node) -> bool:
 
 def take(stretch: Stretch, context: Context, node: Node, numbers: list[float]) -> Result:
     """Do on the host what the call did, and give its results."""
-    scope, result = stretch.scope, node.result
+    scope = stretch.scope
     if match := node.match:
         for at in match.inputs:
             stretch.numbers.append(numbers[at])
@@ -87,25 +87,30 @@ def take(stretch: Stretch, context: Context, node: Node, numbers: list[float]) -
     if node.seen and scope.state.get(Extreme):
         del scope.state[Extreme]
     stretch.advance(node, len(scope.journal))  # type: ignore[arg-type]
-    if node.metas:
-        stretch.metas.update(node.metas)
+    if not node.is_simple:
+        return _take_in_full(stretch, context, node)
+    slot, meta = node.result, node.meta
+    if meta is None:
+        return stretch.tensor(slot)
+    tensor = blank(stretch, slot, meta)
+    stretch.metas[slot], stretch.results[slot] = meta, weakref.ref(tensor)
+    return tensor
+
+
+def _take_in_full(stretch: Stretch, context: Context, node: Node) -> Result:
+    scope = stretch.scope
+    stretch.metas.update(node.metas)
     if node.effects:
         _repeat(stretch, context, node.effects)
     for layout, event in node.layouts:
         scope.step.events.setdefault(layout, event.again(scope.variables))
         context.recorder.step(scope.step)
-    if node.is_simple:
-        if not node.metas:
-            return stretch.tensor(result)
-        tensor = blank(stretch, result, node.metas[result])
-        stretch.results[result] = weakref.ref(tensor)
-        return tensor
     for slot, meta in node.metas.items():
         if slot in stretch.results and (changed := stretch.results[slot]()) is not None:
             changed._meta = meta  # type: ignore[attr-defined]
     if node.is_urgent:
         stretch.seeds.append(torch.get_rng_state())
-    return map_values(functools.partial(_given, stretch), result)
+    return map_values(functools.partial(_given, stretch), node.result)
 
 
 def _bind(stretch: Stretch, context: Context, binding: Binding, numbers: list[float]) -> None:
@@ -157,11 +162,17 @@ def mirror_ref(slot: int) -> Ref:
 
 def mirror(stretch: Stretch, ref: Ref) -> Mirror | None:
     """The host's copy of a value, which is computed only once it is asked for."""
-    made, ops = stretch.mirrors, stretch.host_ops
     for node in stretch.path[stretch.mirrored :]:
         if node.host_ops:
-            ops.update(node.host_ops)
-    stretch.mirrored, queue = len(stretch.path), [ref]
+            stretch.host_ops.update(node.host_ops)
+    stretch.mirrored = len(stretch.path)
+    with unobserved():
+        _run_on_the_host(stretch, ref)
+    return stretch.mirrors[ref]
+
+
+def _run_on_the_host(stretch: Stretch, ref: Ref) -> None:
+    made, ops, queue = stretch.mirrors, stretch.host_ops, [ref]
     while queue:
         if (last := queue[-1]) < 0:
             made[last] = stretch.knowledge[-last][1]
@@ -175,4 +186,3 @@ def mirror(stretch: Stretch, ref: Ref) -> Mirror | None:
             if all(made[source] for source in op.sources):
                 given = map_values(lambda v: made[v] if type(v) is Ref else v, op[1:3])
                 made.update(zip(op.result, mirrors.run(op.op, *given)))
-    return made[ref]

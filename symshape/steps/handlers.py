@@ -266,7 +266,8 @@ def _fused(mode: StepMode, func: Func, args: Args, kwargs: Kwargs, frame: FrameT
 
 @_handles(Tensor.to)
 def _to(mode: StepMode, func: Func, args: Args, kwargs: Kwargs, frame: FrameType) -> Result:
-    if mode.stretch and any(where.type == "cpu" for where in named_devices(func, args, kwargs)):
+    named = named_devices(func, args, kwargs) if mode.stretch else ()
+    if named and any(where.type == "cpu" for where in named):
         with core.no_functions():
             is_read = backend_of(args[0].device).compiles_per_shape
         if is_read:

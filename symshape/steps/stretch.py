@@ -220,7 +220,7 @@ class Stretch:
         return [x for slot in self.versions if (x := self.inputs[slot]).requires_grad]
 
     def grad_of(self, leaf: Tensor) -> Tensor | None:
-        if not self.recorder and (slot := self.slot_of(leaf)) in self.grads:
+        if self.grads and not self.recorder and (slot := self.slot_of(leaf)) in self.grads:
             return self.grads[slot]
         with core.no_functions():
             return None if type(leaf) is Placeholder else leaf.grad
@@ -268,10 +268,10 @@ class Stretch:
     def _memory_of(self, tensor: Tensor, base: Tensor | None) -> tuple[Memory, Hashable]:
         key, data, layout = memory_key(tensor), tensor, tensor.shape
         if type(tensor) is Tracked:
-            storage = tensor._storage
+            storage, own = tensor._storage, layout_of(tensor)
             base_layout = self.scope.layout_from(storage.scope, storage.base_layout)
-            self.require_padded(base_layout.symbols | layout_of(tensor).symbols)
-            data, layout = storage.buffer, (layout_of(tensor), base_layout, storage.tracks_grad)  # type: ignore[assignment]
+            self.require_padded(base_layout.symbols | own.symbols)
+            data, layout = storage.buffer, (own, base_layout, storage.tracks_grad)  # type: ignore[assignment]
         elif not self.is_lazy:
             layout = layout_of(tensor)  # type: ignore[assignment]
         elif base is not None and is_strideless_view(tensor):

@@ -30,6 +30,23 @@ from symshape.tensors.placeholder import Placeholder
 _MOST_UNUSED = 8  # names in a scope, which a stretch does not take back
 
 
+class _Working:
+    """The engine's own calls: in its context, and past the function modes."""
+
+    def __init__(self, owner: Stretches) -> None:
+        self.owner, self.guard = owner, core.no_functions()
+
+    def __enter__(self) -> None:
+        self.outer, local.context = local.context, self.owner.context
+        self.owner.inside += 1
+        self.guard.__enter__()
+
+    def __exit__(self, *exception: object) -> None:
+        self.guard.__exit__(*exception)
+        self.owner.inside -= 1
+        local.context = self.outer
+
+
 class Stretches:
     def __init__(self, context: Context, tape: Tape, site: Site) -> None:
         super().__init__()
@@ -61,16 +78,8 @@ class Stretches:
     def involves(self, tensor: Tensor) -> bool:
         return self.stretch is not None and self.stretch.involves(tensor)
 
-    @contextlib.contextmanager
-    def working(self) -> Iterator[None]:
-        outer, local.context = local.context, self.context
-        self.inside += 1
-        try:
-            with core.no_functions():
-                yield
-        finally:
-            self.inside -= 1
-            local.context = outer
+    def working(self) -> _Working:
+        return _Working(self)
 
     @contextlib.contextmanager
     def own(self) -> Iterator[None]:

@@ -75,6 +75,7 @@ class Node:
     writes: Collection[Ref] = ()  # the inputs that they change
     digest: int = 0
     is_simple: bool = False  # it gives one tensor, and does nothing else
+    meta: Meta | None = None  # of that tensor, if it is new
     has_provisos: bool = False  # checks that it puts off, or inputs that may have been overwritten
     is_urgent: bool = False  # it draws on the host's generator, or may raise on its data
     is_last: bool = False  # what came next passed no mode
@@ -89,10 +90,11 @@ class Node:
 
     def simplified(self, count: int) -> Node:
         """With no ``match``, if comparing the numbers will do. There were ``count`` slots."""
-        if type(self.result) is Slot and not (self.effects or self.is_urgent):
+        if type(self.result) is Slot and not (self.effects or self.layouts or self.is_urgent):
             self.is_simple = self.metas.keys() == ({self.result} if self.result >= count else set())
+            self.meta = self.metas.get(self.result)
         self.has_provisos = bool(self.reads or (self.effects and self.effects.failures))
-        self.writes, self.layouts = self.writes or (), self.layouts or ()  # empty ones are shared
+        self.writes = self.writes or ()  # empty ones are shared
         is_plain = all(n == n and (n or type(n) is int) for n in self.numbers)
         if self.match and is_plain and not any(self.match[1:]):
             self.match = None
