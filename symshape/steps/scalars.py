@@ -73,6 +73,8 @@ def call(func: Func, args: Args, kwargs: Kwargs, operand: Operand) -> Result:
     given = *args, next(iter(kwargs.values()), None)
     operands: Args = [operand(x, wide) if type(x) is Number else x for x in given]
     first, *rest, scale = operands
+    if stem.lstrip("ri") in ("add", "sub"):  # eager rounds a summand first, and XLA would not
+        first, *rest = (x.to(dtype) if type(n) is Number else x for n, x in zip(args, operands))
     if scale is not None:
         term = scale * (rest[0].to(wide) if isinstance(rest[0], Tensor) else rest[0])
         if len(rest) == 2:

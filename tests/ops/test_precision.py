@@ -126,3 +126,15 @@ def test_result_dtypes_follow_the_default(device):
             )
     finally:
         torch.set_default_dtype(torch.float32)
+
+
+@pytest.mark.parametrize("dtype, exact", [(torch.bfloat16, 256), (torch.float16, 2048)])
+def test_a_number_is_rounded_before_it_is_added(device, dtype, exact):
+    def step(x, at):
+        number = exact + 1 + at / 8
+        return [(y > exact).tolist() for y in (x * 0 + number, number - x * 0, x.add_(number))]
+
+    for at, length in enumerate((5, 7, 6, 8)):
+        with symshape.track(auto=True):
+            got = step(torch.zeros(length, dtype=dtype).to(device), -at)
+        assert got == step(torch.zeros(length, dtype=dtype), -at)
