@@ -95,17 +95,17 @@ def _check_fact(
         if not scope.on_host(fact):
             read_checks()
             told = ", ".join(f"{name} = {fetch(name)}" for name in names)
-            details = f"It needs {fact}, but {told}.\n{scope.describe(fact.symbols)}"
-            raise Failure(current_site(), message, details, remedy, error).error()
+            details, symbols = f"It needs {fact}, but {told}.", scope.described(fact.symbols)
+            raise Failure(current_site(), message, details, remedy, error, symbols).error()
     elif context.engine and context.engine.is_deferring:  # as for `assume`, or in `1 / n`
         with core.without_function_mode(context.engine):
             return context.engine.call(_check_fact, (fact, message, learn, remedy, error), {})
     else:
         with untracked():
             passed = device_value(fact, where)
-        details = f"It needs {fact}.\n{scope.describe(fact.symbols)}"
+        details, symbols = f"It needs {fact}.", scope.described(fact.symbols)
         context.state[Pending].facts[fact] = None
-        _defer(passed, Failure(current_site(), message, details, remedy, error))
+        _defer(passed, Failure(current_site(), message, details, remedy, error, symbols))
     if learn:
         scope.learn(fact)
 

@@ -11,6 +11,7 @@ from torch import Tensor
 from symshape.backends import primitives
 from symshape.errors import CheckError, check_error_like
 from symshape.runtime.context import before_read, here, untracked
+from symshape.runtime.log.records import Described, Variable
 from symshape.runtime.log.source import Site
 from symshape.symbolic import terms
 from symshape.symbolic.terms import Term
@@ -29,10 +30,17 @@ class Failure(NamedTuple):
     details: str = ""
     remedy: str = REMEDY
     eager: type[Exception] = RuntimeError  # what eager raises
+    symbols: tuple[Described, ...] = ()
+
+    def again(self, site: Site, variables: dict[str, Variable]) -> Failure:
+        """On a followed step, whose lines may be others than the recorded one's."""
+        symbols = (s._replace(site=variables.get(s.name, s).site) for s in self.symbols)
+        return self._replace(site=site, symbols=tuple(symbols))
 
     def error(self) -> CheckError:
-        site, message, details, remedy, eager = self
-        lines = (f"{site}: {message}", site.text and f"    {site.text}", details, remedy)
+        site, message, details, remedy, eager, symbols = self
+        quoted = site.text and f"    {site.text}"
+        lines = (f"{site}: {message}", quoted, details, *map(str, symbols), remedy)
         return check_error_like(eager)("\n".join(filter(None, lines)))
 
 

@@ -18,7 +18,7 @@ from symshape._compat.core import Args, Argument, Func, Kwargs, OpOverload, Resu
 from symshape.errors import CheckError
 from symshape.layouts.layout import Layout, Sizes, mapped
 from symshape.runtime.journal import Assigned, Change, Declared, Learnt
-from symshape.runtime.log.records import Step, Variable
+from symshape.runtime.log.records import Described, Step, Variable
 from symshape.runtime.log.source import Site
 from symshape.runtime.options import Options
 from symshape.symbolic import prover, terms
@@ -222,7 +222,11 @@ class Scope(Knowledge):
             self.variables[name].bounds = self.bounds(symbol(name))
 
     def describe(self, symbols: Iterable[str]) -> str:
-        return "\n".join(self.variables[name].describe(name) for name in sorted(symbols)[:8])
+        return "\n".join(map(str, self.described(symbols)))
+
+    def described(self, symbols: Iterable[str]) -> tuple[Described, ...]:
+        some = ((name, self.variables[name]) for name in sorted(symbols)[:8])
+        return tuple(Described(name, v.meaning, v.site, v.bounds) for name, v in some)
 
     def used_by(self, value: Term) -> list[Variable]:
         return [self.variables[name] for name in value.symbols]

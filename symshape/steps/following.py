@@ -143,7 +143,7 @@ def _repeat(stretch: Stretch, context: Context, effects: Effects) -> None:
     for fact in effects.facts:
         pending.facts[fact] = None
     for failure in effects.failures:
-        pending.expect(failure._replace(site=site))
+        pending.expect(failure.again(site, scope.variables))
         context.recorder.check(site, failure.message)
     for record in effects.recompiles:
         context.recorder.recompile(record)

@@ -30,6 +30,19 @@ def test_a_failed_check_names_its_line(setting):
     assert line in str(raised.value)
 
 
+def test_a_followed_check_names_the_lines_of_its_own_step(x):
+    def step(then):
+        with track(padding="bound"):
+            then(x.abs())
+
+    for _ in range(3):
+        step(lambda x: x[x > 2].max())
+    with pytest.raises(symshape.CheckError) as raised:
+        line = next_line()
+        step(lambda x: x[x > 100].max())
+    assert str(raised.value).count(line) == 2  # the check's, and the symbol's
+
+
 def test_a_failed_check_reaches_the_host_before_the_data(x):
     with track(padding="bound"), pytest.raises(symshape.CheckError):
         peak = x[x > 100].max()

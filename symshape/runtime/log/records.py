@@ -54,8 +54,17 @@ class Variable:
         flags = self.exact, self.read, self.from_host, self.is_auto, self.known is None
         return flags, None if self.exact else self.capacity, self.value.device
 
-    def describe(self, name: str) -> str:
-        return f"{name} is {self.meaning} at {self.site} ({within(name, self.bounds)})."
+
+class Described(NamedTuple):
+    """A symbol, as an error tells of it."""
+
+    name: str
+    meaning: str
+    site: Site
+    bounds: Interval
+
+    def __str__(self) -> str:
+        return f"{self.name} is {self.meaning} at {self.site} ({within(self.name, self.bounds)})."
 
 
 def within(name: str, bounds: Interval) -> str:
