@@ -1,7 +1,9 @@
 """A symbolic size works wherever a number does."""
 
 import contextlib
+import csv
 import fractions
+import io
 import math
 import warnings
 
@@ -24,6 +26,7 @@ EXPRESSIONS = [
     *(f"{other} {op} s" for op in OPERATORS.split() for other in OPERANDS.split()),
     *("s ** 2", "s ** -2", "s ** n", "2 ** s", "divmod(s, 2)", "divmod(7, s)", "int(s)"),
     *("float(s)", "bool(s)", "f'{s:5}'", "f'{s:.2f}'", "'%d' % s", "np.array([s, s])"),
+    *("f'{s}'", "pow(s, 2, 5)", "pow(s, n, n + 1)"),
 ]
 NOT_OF_TRUTHS = [
     *("round(s)", "round(s, 1)", "round(s * 7, -1)", "abs(s)", "-s", "~s", "[0] * s"),
@@ -57,10 +60,27 @@ def test_python_and_numpy_take_it_for_its_value(kind):
 
 def test_printing_it_bare_reads_nothing():
     with symshape.track(padding="bound", strict=True):
-        n = X[X > 0].shape[0]
-        assert (f"{n}", str(np.int64(2) * n)) == ("u0", "2*u0")
-        with pytest.raises(symshape.SyncError, match="format"):
-            f"{n:3d}"
+        (n,) = shape = X[X > 0].shape
+        assert (repr(n), str(np.int64(2) * n), f"{shape}") == ("u0", "2*u0", "torch.Size([u0])")
+        for template in ("{}", "{:3d}"):
+            with pytest.raises(symshape.SyncError, match="text"):
+                template.format(n)
+
+
+def as_text(x):
+    rows = x[x > 0]
+    n, file = rows.shape[0], io.StringIO()
+    csv.writer(file).writerow([n, n / 2, n > 1])
+    print(n, rows.shape, file=file)
+    return str(n), repr([n]), f"{n}", f"{rows.shape}", "%s" % n, file.getvalue()  # noqa: UP031
+
+
+def test_under_auto_its_text_is_eagers(device):
+    for shift in (0, 2, -2, 0):
+        with symshape.track(auto=True, padding="bound") as trace:
+            got = as_text((X + shift).to(device))
+        assert got == as_text(X + shift)
+        assert trace.syncs[0].cause == "text"
 
 
 RUNNING = {

@@ -20,7 +20,7 @@ _REMEDIES = {
     "int()": "A SymInt works as a size and as a number: leave it one. Write torch.arange(n) for "
     "range(n), and n ** 0.5 for math.sqrt(n).",
     "float()": "Write torch.sym_float(n), torch.sym_sqrt(n) or n ** 0.5, which stay symbolic.",
-    "a format spec": 'A bare f"{n}" or print(n) reads nothing. Or format it after the block.',
+    "text": "Format it after the block, or show symshape.expr(n), which reads nothing.",
     "bool()": f"{_SELECT} {_ASSUME}",
     "min()": "min() must compare its arguments. Write torch.sym_min(a, b).",
     "max()": "max() must compare its arguments. Write torch.sym_max(a, b).",

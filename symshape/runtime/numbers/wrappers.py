@@ -67,7 +67,16 @@ class SymNumber:
         return self.node.pytype, (self.node.read("saving"),)
 
     def __format__(self, spec: str) -> str:
-        return format(self.node.read("a format spec"), spec) if spec else repr(self)
+        return format(self.node.read("text"), spec) if spec or asker(1) else repr(self.node)
+
+    def __repr__(self) -> str:
+        """Its expression, but not for a program under ``auto``, which asked for no symbols.
+
+        ``str`` has to be the same, since torch shows a shape by the ``str`` of each size.
+        """
+        scope = (active() or self.node).scope
+        is_read = scope is not None and scope.options.auto and asker(1)
+        return repr(self.node.read("text") if is_read else self.node)
 
     def __array__(self, dtype: np.dtype | None = None, copy: bool | None = None) -> np.ndarray:
         return np.array(self.node.read("numpy"), dtype)
@@ -133,7 +142,10 @@ def _operator(kind: type, name: str, reflected: bool) -> Func:
     symbolic = getattr(kind, f"__{'r' * reflected}{name}__", None)
     plain = getattr(operator, f"__{name}__")
 
-    def method(self: SymNumber, other: Argument) -> Result:
+    def method(self: SymNumber, other: Argument, modulus: Argument = None) -> Result:
+        if modulus is not None:
+            given = (x.node.read(name) if isinstance(x, SymNumber) else x for x in (other, modulus))
+            return pow(self.node.read(name), *given)
         if isinstance(other, np.int64 | np.bool_):
             other = other.item()
         elif type(other) in (int, HostInt) and (context := active()) and context.scope.has_auto:
