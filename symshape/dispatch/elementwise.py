@@ -16,7 +16,7 @@ from symshape.dispatch.meta import probe
 from symshape.dispatch.meta.results import allocate, finish
 from symshape.layouts.layout import Sizes, dense, is_empty
 from symshape.runtime.capacity import reserve
-from symshape.runtime.checks import require
+from symshape.runtime.checks import require, require_fits
 from symshape.runtime.numbers.wrappers import SYMBOLIC
 from symshape.runtime.sizes import on_device, to_term
 from symshape.runtime.symbols import simplify
@@ -27,6 +27,8 @@ from symshape.tensors.tensor import unwrap
 
 # The CPU raises on an integer zero divisor, even in padding.
 _DIVIDING = {f"aten::{name}" for name in ("div", "floor_divide", "remainder", "fmod")}
+# These convert a number to their dtype, and refuse one that it cannot hold.
+_CONVERTING = {f"aten::{name}" for name in ("clamp", "clamp_min", "clamp_max", "masked_fill")}
 _sizes_of, _data_of = operator.attrgetter("sizes"), operator.attrgetter("data")
 
 
@@ -78,7 +80,13 @@ def _with_numbers(
         if value is call.args[-1] and call.info.name in _DIVIDING and not dtype.is_floating_point:
             require(terms.any_of(terms.ne(term, 0), is_empty(sizes)), "ZeroDivisionError")
             term = simplify(terms.where(terms.eq(term, 0), 1, term))
+        if value is call.kwargs.get("alpha") or call.info.name in _CONVERTING:
+            require_fits(term, dtype)
+        if op is aten.pow.Tensor_Scalar and not (dtype.is_floating_point or dtype.is_complex):
+            require(term >= 0, "Integers to negative integer powers are not allowed.")
         number = on_device(term, where)
+        if isinstance(number, Tensor) and call.info.name in _CONVERTING:
+            return number.to(dtype)
         if isinstance(number, Tensor) and (dtype.is_floating_point or term.kind is float):
             wide = dtype == torch.float64 or any(x.dtype == torch.float64 for x in data)
             return number.to(torch.float64 if wide else torch.float32)
@@ -89,6 +97,8 @@ def _with_numbers(
     args, kwargs = list(map(lower, args)), {name: lower(value) for name, value in kwargs.items()}
     if isinstance(kwargs.get("alpha"), Tensor):
         args[1] = args[1] * kwargs.pop("alpha")
+    if call.info.name in _CONVERTING:
+        args[0] = args[0].to(dtype)  # or XLA would clamp integers to a truncated float
     if op.overloadpacket is aten.clamp:  # takes two numbers or two tensors
         args = [x if x is None else torch.as_tensor(x, device=where) for x in args]
     overload = operators.overload_for(op, args, kwargs)

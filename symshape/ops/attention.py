@@ -38,7 +38,7 @@ def attention(
     scores = stacked.product(query, key, stacked.A_BT) if is_stacked else query @ key.mT
     dtype = scores.dtype
     scores = scores.to(torch.promote_types(dtype, torch.float32))
-    scores = scores * (query.shape[-1] ** -0.5 if scale is None else scale)
+    scores = scores * (torch.sym_max(query.shape[-1], 1) ** -0.5 if scale is None else scale)
     if is_causal:
         attn_mask = scores.new_ones(scores.shape[-2:], dtype=torch.bool).tril()
     if attn_mask is not None:

@@ -45,7 +45,7 @@ def _with_ignored_padding(
     if x.dynamic(dim) and not backend_of(x.device).clamps_indices:
         # So that the device still rejects a class that is padding.
         is_padding = (labels >= x.count([dim])) & (labels != ignore)
-        labels = labels.masked_fill(is_padding, x.data.shape[dim])
+        labels = labels.masked_fill(is_padding, x.data.shape[dim] + 1)
     return x, target.like(labels), weight and weight.resized((classes,)).filled(0)
 
 

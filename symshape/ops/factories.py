@@ -22,7 +22,7 @@ from symshape.dispatch.registry import (
 from symshape.ops._kit.numbers import tensor_of
 from symshape.ops._kit.ranges import hull, is_whole, range_of_value
 from symshape.runtime.capacity import reserve
-from symshape.runtime.checks import require
+from symshape.runtime.checks import require, require_fits
 from symshape.runtime.numbers.wrappers import SYMBOLIC
 from symshape.runtime.sizes import Size, on_device
 from symshape.symbolic import terms
@@ -42,10 +42,8 @@ def _kind(value: Argument) -> Result:
 
 
 def _filled(zeros: Tensor, value: Term) -> Tensor:
-    if value.kind is int and zeros.dtype in (torch.uint8, torch.int8, torch.int16, torch.int32):
-        limits = torch.iinfo(zeros.dtype)  # eager lets a negative number wrap into an unsigned one
-        fits = terms.all_of(value >= (limits.min or -limits.max), value <= limits.max)
-        require(fits, f"value cannot be converted to type {zeros.dtype} without overflow")
+    if zeros.dtype != torch.float16 or zeros.numel() > 1:  # eager lets a lone half overflow
+        require_fits(value, zeros.dtype)
     number = on_device(value, zeros.device)
     return zeros.copy_(number) if isinstance(number, Tensor) else zeros.fill_(number)
 
@@ -105,6 +103,8 @@ def arange(
     if whole := all(type(_kind(value)) is int for value in (start, end, step)):
         span = end - start if step > 0 else start - end
         size = (span + abs(step) - 1) // abs(step)
+    elif dtype is not None and not dtype.is_floating_point:
+        return NotImplemented  # eager truncates some of the limits, and which depends on the dtype
     else:
         real = [terms.opaque("float", value) for value in (end, start)]
         span = terms.opaque("fdiv", terms.opaque("fsub", *real), step)

@@ -45,6 +45,8 @@ def spread(
     squares = (gaps.abs() if gaps.is_complex() else gaps).square().sum(dims, keepdim)
     freedom = torch.as_tensor(x.count(dims), device=x.device).to(squares.dtype)
     result = squares / (freedom - (1 if correction is None else correction)).clamp(min=0)
+    if correction is not None and correction < 0:  # no entries have no mean
+        result = result.masked_fill(freedom == 0, math.nan)
     result = (result.sqrt() if name.startswith("std") else result).to(x.dtype.to_real())
     sizes = reduced_sizes(x, dims, keepdim)
     if name.endswith("mean"):

@@ -24,6 +24,7 @@ from symshape.runtime.syncs import peek, sync
 from symshape.symbolic import terms
 from symshape.symbolic.terms import Condition, Term
 
+_NARROW = torch.uint8, torch.int8, torch.int16, torch.int32, torch.float16
 _ASSUMED = "Loosen the assumption, or change the data so that it holds."
 
 
@@ -55,6 +56,14 @@ def require(
 def _relates_inputs(fact: Term) -> bool:
     """As when two tensors that came from the host have one length, which will be so again."""
     return len(fact.symbols) > 1 and here().scope.is_auto(fact.symbols)
+
+
+def require_fits(number: Term, dtype: torch.dtype) -> None:
+    """As eager does when it converts a number. A negative one may wrap into an unsigned dtype."""
+    if dtype in _NARROW and number.kind is not bool:
+        limits = (torch.finfo if dtype.is_floating_point else torch.iinfo)(dtype)
+        fits = terms.all_of(number >= int(limits.min or -limits.max), number <= int(limits.max))
+        require(fits, f"value cannot be converted to type {dtype} without overflow")
 
 
 def require_all(passed: Tensor, message: str, error: type[Exception] = RuntimeError) -> None:

@@ -83,6 +83,24 @@ def test_a_padded_fourier_transform_refuses_an_infinity_among_its_entries_alone(
         torch.fft.fft(x[x > 1])
 
 
+def test_nothing_has_no_variance_even_with_a_negative_correction(device):
+    assert_matches_eager(lambda x: x[x > 9].var(correction=-1), torch.ones(3), device=device)
+
+
+def test_no_target_is_among_no_classes():
+    x = torch.ones(2, 3)
+    with pytest.raises(RuntimeError, match="out of bounds"), symshape.track():
+        torch.nn.functional.cross_entropy(x[:, x[0] > 9], torch.zeros(2, dtype=torch.int64))
+
+
+def test_attention_over_no_features_is_empty(device):
+    def attend(x):
+        empty = x[:, x[0] > 9][None]
+        return torch.nn.functional.scaled_dot_product_attention(empty, empty, empty)
+
+    assert_matches_eager(attend, torch.ones(2, 3), device=device)
+
+
 OUTS = {
     "mean": lambda x: torch.mean(x.long(), 0, out=torch.empty(0)),
     "norm": lambda x: torch.linalg.vector_norm(x, out=torch.empty(0).double()),

@@ -58,6 +58,78 @@ def test_python_and_numpy_take_it_for_its_value(kind):
     assert compared > 200
 
 
+PAST_THE_DEVICE = [
+    *("2**(n * 20) / (2**(n * 20) + 1)", "n**40 * 1.0", "1e30 / (n * 2**30 * n * 2**30 * 9 + 1)"),
+    *("1000 >> n * 22", "(1 << n * 22) % 7", "100 >> n - 2", "(n + 2**64) % 5", "n // 0.1"),
+    *("-n // math.inf", "divmod(n, 0.1)[0]", "n**-0.5", "0.0 ** (n - 2)", "-(n > 2)"),
+]
+
+
+@pytest.mark.parametrize("expression", PAST_THE_DEVICE)
+def test_arithmetic_that_reaches_the_device_is_pythons(device, expression):
+    def value(x):
+        names = {"n": x[x > 0].shape[0], "math": math}
+        return x.new_ones(()) * eval(expression, names)
+
+    for shift in (0, -2.5, -9, 9):
+        try:
+            wanted = value(X + shift)
+        except (ArithmeticError, ValueError) as error:
+            with pytest.raises((symshape.CheckError, type(error))), symshape.track(padding="bound"):
+                value((X + shift).to(device))
+        else:
+            with symshape.track(padding="bound"):
+                got = value((X + shift).to(device))
+            torch.testing.assert_close(got.cpu(), wanted)
+
+
+def test_arithmetic_that_fits_reads_nothing(device):
+    with symshape.track(padding="bound", strict=True):
+        x = X.to(device)
+        n = x[x > 0].shape[0]
+        got = x.new_ones(()) * (n**3 + 2**n + (n << 4) + (99 >> n) + n / 2 // 1.0 + n**-1)
+    assert got.item() == pytest.approx(27 + 8 + 48 + 12 + 1 + 1 / 3)
+
+
+REFUSED = {
+    "clamp": lambda x, n: x.to(torch.int8).clamp(-50 * n, 50 * n),
+    "clamp_max": lambda x, n: x.half().clamp_max(30_000 * n),
+    "masked_fill": lambda x, n: x.to(torch.int8).masked_fill(x > 0, 50 * n),
+    "alpha": lambda x, n: x.to(torch.int8).add(x.to(torch.int8), alpha=50 * n),
+    "full": lambda x, n: x.half().new_full((2,), 30_000 * n),
+    "pow": lambda x, n: x.long() ** (2 - n),
+}
+
+
+@pytest.mark.parametrize("op", REFUSED.values(), ids=REFUSED)
+def test_a_size_that_eager_refuses_as_a_number_raises(device, op):
+    def run(x):
+        return op(x, x[x > 0].shape[0])
+
+    assert_matches_eager(run, X - 2.5, device=device, padding="bound")
+    with pytest.raises(RuntimeError):
+        run(X)
+    with pytest.raises(symshape.CheckError), symshape.track(padding="bound"):
+        run(X.to(device))
+
+
+def test_a_fraction_of_a_size_promotes_what_it_clamps(device):
+    def clamped(x):
+        return x.long().clamp_min(x[x > 0].shape[0] / 2)
+
+    assert_matches_eager(clamped, X, device=device, padding="bound")
+
+
+@pytest.mark.parametrize("dtype", [torch.int32, torch.int64])
+def test_whole_ranges_with_fractional_limits(device, dtype):
+    def ranges(x):
+        n, options = x[x > 0].shape[0], {"dtype": dtype, "device": x.device}
+        return torch.arange(n * 1.5, **options), torch.arange(0, 3 * n, 2.5, **options)
+
+    for shift in (0, -1.5, 9):
+        assert_matches_eager(ranges, X + shift, device=device, padding="bound")
+
+
 def test_printing_it_bare_reads_nothing():
     with symshape.track(padding="bound", strict=True):
         (n,) = shape = X[X > 0].shape

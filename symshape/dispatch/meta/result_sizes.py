@@ -83,6 +83,11 @@ def _shape(result: Tensor) -> tuple[int, ...]:
     return () if result.is_nested else tuple(result.shape)
 
 
+def _is_worth(guess: Dim, size: int) -> bool:
+    """The meta kernel of ``arange`` may give a float."""
+    return type(value := peek(guess)) is int and value == size
+
+
 def _guesses(
     call: Call, shapes: list[tuple[int, ...]], dynamic: list[Term]
 ) -> list[list[Dim | None]]:
@@ -90,7 +95,7 @@ def _guesses(
     told = probe.sizes(call) if dynamic or call.info.is_foreign else None
     if told and list(map(len, told)) == list(map(len, shapes)):
         return [
-            [g if g is None or peek(g) == n else n for g, n in zip(sizes, shape)]
+            [g if g is None or _is_worth(g, n) else n for g, n in zip(sizes, shape)]
             for sizes, shape in zip(told, shapes)
         ]
     static = [n for tensor in call.tensors for n in layout_of(tensor).sizes if type(n) is int]

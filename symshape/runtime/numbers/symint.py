@@ -24,7 +24,7 @@ from symshape.runtime.sizes import Scalar, ScopedTerm, facts, holds, was_read
 from symshape.runtime.symbols import kept_small
 from symshape.runtime.syncs import decide, note_constant, peek, read
 from symshape.symbolic import prover, terms
-from symshape.symbolic.terms import Dim, Term, opaque
+from symshape.symbolic.terms import Condition, Dim, Term, opaque
 
 _EQUALITIES = ("Equality", "Unequality")
 _INSIDE_TORCH = "a check inside torch"
@@ -237,6 +237,14 @@ def _require_divisor(divisor: Dim) -> None:
     require(terms.ne(divisor, 0), "division by zero", ZeroDivisionError)
 
 
+def _has_a_power(base: Argument, exponent: Argument) -> Condition:
+    return terms.any_of(exponent >= 0, terms.ne(base, 0))
+
+
+def _require_power(exists: Condition) -> None:
+    require(exists, "0.0 cannot be raised to a negative power", ZeroDivisionError)
+
+
 def _apply(function: Func, *nodes: Node) -> Node:
     context = active()
     scope = context.scope if context else next((n.scope for n in nodes if n.scope), None)
@@ -318,6 +326,8 @@ def _method(name: str, meanings: tuple[Func, ...]) -> Callable[..., Node]:
             return _constant(name == "eq")
         if name in _DIVISIONS and (nodes[1].scope or not nodes[1].value):
             nodes[1].ask(_require_divisor)
+        if name == "float_pow":
+            _apply(_has_a_power, *nodes).ask(_require_power)
         if name in ("eq", "ne") and nodes[0].pytype is bool:
             return Node(getattr(operator, name)(*(node.bool_() for node in nodes)))
         result = _apply(meanings[-1 if nodes[0].pytype is float else 0], *nodes)

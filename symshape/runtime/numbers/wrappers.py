@@ -14,6 +14,7 @@ from torch import Tensor
 from symshape._compat.core import Args, Argument, Func, Kwargs, Result, Types
 from symshape.runtime.context import active
 from symshape.runtime.host_ints import HostInt
+from symshape.runtime.numbers.exactness import is_exact
 from symshape.runtime.shown import asker
 
 
@@ -34,7 +35,6 @@ class _Hook:
 
 _UFUNCS: dict[str, Func] = {"add": operator.add, "subtract": operator.sub, "multiply": operator.mul}
 _UFUNCS |= {"floor_divide": operator.floordiv, "remainder": operator.mod}
-_LARGEST_FACTOR = 1 << 31  # beyond which a product might wrap on the device
 
 
 class SymNumber:
@@ -122,6 +122,14 @@ class SymBool(SymNumber, torch.SymBool):
     def __invert__(self) -> Result:
         return ~_as_int(self)
 
+    def __neg__(self) -> Result:
+        return -_as_int(self)
+
+    def __abs__(self) -> Result:
+        return _as_int(self)
+
+    __pos__ = __abs__
+
 
 WRAPPERS: dict[type, Any] = {int: SymInt, float: SymFloat, bool: SymBool}
 SYMBOLIC: tuple[Any, ...] = (*WRAPPERS.values(), torch.SymInt, torch.SymFloat, torch.SymBool)
@@ -137,6 +145,10 @@ def _as_int(value: Argument) -> Argument:
     return int(value) if type(value) is bool else value
 
 
+def _value(number: Argument) -> Result:
+    return number.node.read("arithmetic") if isinstance(number, SymNumber) else number
+
+
 def _operator(kind: type, name: str, reflected: bool) -> Func:
     """torch's own operator where it takes the other operand, and else Python's, on the value."""
     symbolic = getattr(kind, f"__{'r' * reflected}{name}__", None)
@@ -144,8 +156,7 @@ def _operator(kind: type, name: str, reflected: bool) -> Func:
 
     def method(self: SymNumber, other: Argument, modulus: Argument = None) -> Result:
         if modulus is not None:
-            given = (x.node.read(name) if isinstance(x, SymNumber) else x for x in (other, modulus))
-            return pow(self.node.read(name), *given)
+            return pow(*map(_value, (self, other, modulus)))
         if isinstance(other, np.int64 | np.bool_):
             other = other.item()
         elif type(other) in (int, HostInt) and (context := active()) and context.scope.has_auto:
@@ -155,15 +166,15 @@ def _operator(kind: type, name: str, reflected: bool) -> Func:
         if any(truths) and not isinstance(other, Tensor) and not (all(truths) and name in _LOGICAL):
             operands = _as_int(self), _as_int(other)
             return plain(*operands[:: -1 if reflected else 1])
-        may_wrap = name == "mul" and type(other) is int and abs(other) > _LARGEST_FACTOR
-        if symbolic and not may_wrap and type(other) in (int, float, bool, *SYMBOLIC):
-            result = symbolic(self, other)
+        operands = (other, self) if reflected else (self, other)
+        is_taken = symbolic and type(other) in (int, float, bool, *SYMBOLIC)
+        if is_taken and (name not in _ARITHMETIC or is_exact(name, *operands)):
+            result = symbolic(self, other)  # type: ignore[misc]
             if result is not NotImplemented:
                 return result
         if not isinstance(other, numbers.Number | np.ndarray | SymNumber):
             return NotImplemented
-        operands = (other, self.node.read(name)) if reflected else (self.node.read(name), other)
-        return plain(*(x.node.read(name) if isinstance(x, SymNumber) else x for x in operands))
+        return plain(*map(_value, operands))
 
     return method
 
