@@ -28,6 +28,12 @@ def hooks_of(leaf: Tensor, after_accumulation: bool) -> Any:
         return leaf._post_accumulate_grad_hooks if after_accumulation else leaf._backward_hooks
 
 
+def has_multi_grad_hook(leaf: Tensor) -> bool:
+    """Which asks the running backward what else it will reach."""
+    table = hooks_of(leaf, after_accumulation=False) or {}
+    return any(getattr(hook, "__module__", "") == "torch.autograd.graph" for hook in table.values())
+
+
 def has_setup_context(cls: Any) -> bool:
     return cls.setup_context is not _Function.setup_context
 

@@ -191,6 +191,20 @@ def _leaf_hooks(leaves: list[Tensor]) -> LeafHooks:
     return found
 
 
+def obstacle(engine: Engine) -> str | None:
+    """Why a backward of the open stretch needs autograd itself. ``history`` sees a recorded one."""
+    stretch = engine.stretch
+    assert stretch is not None
+    if engine.program.has_ddp:
+        return "DistributedDataParallel hooks it from C++"
+    with core.no_functions():
+        leaves = stretch.leaves()
+        if any(map(autograd.has_multi_grad_hook, leaves)):
+            return "a hook waits for the gradients of several leaves"
+        is_hooked = not stretch.recorder and any(map(history.has_hooked_node, leaves))
+    return history.HOOKED if is_hooked else None
+
+
 def backward(engine: Engine, func: Func, args: Args, kwargs: Kwargs) -> Result:
     """For a graph that the open stretch made."""
     stretch, run = engine.stretch, Backward(engine)

@@ -270,9 +270,9 @@ def without_history(stretch: Stretch) -> None:
     """Make real the open results of a suspended stretch whose calls cannot be made again."""
     flush, values = stretch.flushed
     with plainly():
-        maker = Maker(stretch, flush, values)
-        for slot, placeholder in stretch.live().items():
-            tensor = maker.tensor(flush.kept[slot])
-            if slot in flush.histories:
-                tensor = maker.with_history(tensor, flush.histories[slot], history.STALE)
-            exchange(placeholder, tensor if tensor.requires_grad else tensor.requires_grad_())
+        maker, live = Maker(stretch, flush, values), stretch.live()
+        made = {slot: maker.tensor(flush.kept[slot]) for slot in live}
+        for slot in filter(flush.histories.__contains__, live):  # each leads to the one before
+            made[slot] = maker.with_history(made[slot], flush.histories[slot], history.STALE)
+        for slot, tensor in made.items():
+            exchange(live[slot], tensor if tensor.requires_grad else tensor.requires_grad_())

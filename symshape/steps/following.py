@@ -39,7 +39,10 @@ def find(stretch: Stretch, key: Hashable, numbers: list[float]) -> Node | None:
 
 
 def _matches(stretch: Stretch, node: Node, numbers: list[float]) -> bool:
-    exact, terms, _, bindings, guards = node.match  # type: ignore[misc]
+    exact, terms, inputs, bindings, guards = node.match  # type: ignore[misc]
+    for at in inputs:
+        if abs(numbers[at]) > node.limit:
+            return False
     for at in exact:  # 0.0 is not -0.0, and NaN is NaN
         given, wanted = numbers[at], node.numbers[at]
         if not (given and given == wanted) and repr(given) != repr(wanted):

@@ -177,6 +177,9 @@ def backward(mode: StepMode, func: Func, args: Args, kwargs: Kwargs, frame: Argu
         is_retained = func is not torch.autograd.grad and not all(
             x.is_leaf for x in tensors_in([kwargs.get("inputs")])
         )
+    if is_deferred and (cause := callbacks.obstacle(mode)):
+        mode.make_real(cause)
+        is_deferred = False
     try:
         if is_deferred and len(args) <= 2 and not is_retained:
             result = callbacks.backward(mode, func, args, kwargs)
@@ -348,6 +351,7 @@ def _enter(mode: StepMode, func: Func, args: Args, kwargs: Kwargs, frame: FrameT
     """Every optimizer announces its step to the profiler. No failed check may reach the step."""
     if is_update := mode.context.in_block and args[0].startswith("Optimizer.step#"):
         mode.before_update()
+    mode.program.has_ddp |= args[0] == "DistributedDataParallel.forward"
     with core.no_dispatch(), core.no_functions():
         record = func(*args, **kwargs)
     mode.update = record if is_update else mode.update

@@ -11,10 +11,12 @@ from torch import Tensor
 
 from symshape._compat import core
 from symshape._compat.core import Ctx, Result
+from symshape._compat.transforms import pristine
 from symshape.errors import SymShapeError
 from symshape.runtime.context import give_up
 
 _SPENT = "symshape: spent"
+HOOKED = "a leaf's node in the graph has hooks"
 FREED = (
     "Trying to backward through the graph a second time: an earlier backward freed a part of it.\n"
     "Pass retain_graph=True to that one."
@@ -37,12 +39,20 @@ def watch(roots: Iterable[Tensor], frees: bool) -> None:
     for node in queue:
         if hasattr(node, "variable"):
             if core.has_node_hooks(node):
-                give_up("a leaf's node in the graph has hooks")
+                give_up(HOOKED)
         elif frees and _saves_tensors(node.__class__):
             node.register_prehook(functools.partial(_spend, node.metadata))
         news = {parent: None for parent, _ in node.next_functions if parent and parent not in seen}
         seen.update(news)
         queue += news
+
+
+def has_hooked_node(leaf: Tensor) -> bool:
+    """A leaf's node lives only while something holds it, and then it holds the leaf."""
+    if not core.is_held_by_cpp(leaf):
+        return False
+    with pristine():
+        return core.has_node_hooks(torch.autograd.graph.get_gradient_edge(leaf).node)
 
 
 def _spend(metadata: dict[str, bool], grads: object) -> None:

@@ -297,11 +297,18 @@ def _identity(alias: _Alias) -> int | None:
     return _identity_of(tensor) if type(tensor) is Tensor and not tensor.is_cpu else alias.identity
 
 
+def foreign(func: Func) -> str | None:
+    """Why another library's op cannot be followed. Its kernel may run above autograd too."""
+    if isinstance(func, core.OPS) and str(func).partition(".")[0] not in _PURE_LIBRARIES:
+        return f"{func} is another library's, and may have state of its own"
+    return None
+
+
 def _obstacle(op: OpOverload, args: Args, kwargs: Kwargs) -> str | None:
     """Why running the op again would not do all that it did."""
     info = info_of(op)
     if op.namespace not in _PURE_LIBRARIES:
-        return f"{op} is another library's, and may have state of its own"
+        return foreign(op)
     if info.name in _REPLACING_MEMORY:
         return "it replaces a tensor's memory"
     if op is aten.index.Tensor:

@@ -29,7 +29,7 @@ from symshape.runtime.sizes import to_term
 from symshape.steps.addressed import OVERWRITTEN
 from symshape.steps.calls import Call, Number, Opaque, Slot, State, Symbolic, tracking
 from symshape.steps.following import mirror_ref
-from symshape.steps.ops import Op, OpLog, Ref, Seed
+from symshape.steps.ops import Op, OpLog, Ref, Seed, foreign
 from symshape.steps.performing import perform
 from symshape.steps.stretch import Stretch
 from symshape.steps.tape import Effects, Node
@@ -168,6 +168,8 @@ class Recorder:
             grads = self.grads(call, list(given.values()))
             result = self.make(call, lambda s: objects[s] if s in objects else stretch.tensor(s))
             with core.no_functions():
+                if cause := foreign(call.func):
+                    log.give_up(cause)
                 if not log.cause:
                     self._describe(node, result, given, before)
                 if not log.cause:

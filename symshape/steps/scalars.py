@@ -6,6 +6,7 @@ That is done above autograd, which would keep a number for the backward as a con
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Callable
 
 import torch
@@ -57,6 +58,13 @@ def takes_tensors(func: Func, args: Args, kwargs: Kwargs, device: torch.device) 
         return False
     is_half = any(x.dtype.itemsize < 4 for x in tensors)
     return stem in _ARITHMETIC or (stem in _UNLESS_HALF and not is_half)
+
+
+def limit(func: Func, args: Args) -> float:
+    """The largest number that may be a tensor. Eager refuses a scale that its dtype cannot hold."""
+    if _stem(func) not in _SCALES:
+        return math.inf
+    return min(torch.finfo(x.dtype).max for x in tensors_in(args))
 
 
 def call(func: Func, args: Args, kwargs: Kwargs, operand: Operand) -> Result:

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import weakref
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
 from typing import Any, Protocol
 
 import torch
@@ -86,6 +87,7 @@ class Stretch:
         self._terms: dict[Term, Argument] = {}
         self.handles: list[Handle] = []
         self.witnesses: dict[int, Hashable] | None = None  # of memories, while it is suspended
+        self.takes_grad: dict[int, bool] = {}  # of the inputs, when it was suspended
         self.linked = may_alias.linked()  # a write to one of these is repeated on another
         self.backwards = 0
         self.has_update = False  # an optimizer's step is among its calls
@@ -120,6 +122,7 @@ class Stretch:
     def suspend(self) -> None:
         """From now on the program may change the inputs unseen."""
         self.note_versions()
+        self.takes_grad = {slot: self.inputs[slot].requires_grad for slot in self.versions}
         self.results = {
             slot: self.results[slot] for slot in self.node.flush.open & set(self.results)
         }
@@ -133,18 +136,38 @@ class Stretch:
     def _differs(self, key: int) -> bool:
         return key in self.witnesses and self.witnesses[key] != self.memories[key].witness()  # type: ignore[index,operator]
 
+    def _flipped(self) -> list[Tensor]:
+        """The inputs that have been frozen or thawed since it was suspended."""
+        inputs = self.inputs
+        return [inputs[s] for s, flag in self.takes_grad.items() if inputs[s].requires_grad != flag]
+
+    @contextlib.contextmanager
+    def unflipped(self) -> Iterator[None]:
+        """A graph has edges to the leaves that required grad during its forward."""
+        flipped = self._flipped()
+
+        def flip() -> None:
+            for leaf in flipped:
+                leaf.requires_grad_(not leaf.requires_grad)
+
+        flip()
+        try:
+            yield
+        finally:
+            flip()
+
     def is_stale(self) -> bool:
         """Whether an input of a suspended stretch has changed, of which no copy was kept."""
         changed = set(self.changed_inputs())
         with pristine():
-            return any(
+            return any(map(core.node_of, self._flipped())) or any(
                 any(memory_key(self.inputs[slot]) is not memory.key for slot in memory.users)
                 or (memory.original is None and (changed & {*memory.users} or self._differs(key)))
                 for key, memory in self.memories.items()
             )
 
     def may_go_on(self) -> bool:
-        if self.witnesses is None or self.changed_inputs() or self.is_stale():
+        if self.witnesses is None or self.changed_inputs() or self._flipped() or self.is_stale():
             return False
         return not any(self._differs(key) for key, m in self.memories.items() if m.storage)
 

@@ -73,7 +73,8 @@ class Suspensions(Stretches):
                     if stretch.is_stale():
                         flushing.without_history(stretch)
                     else:
-                        replaying.replay(stretch, context)
+                        with stretch.unflipped():
+                            replaying.replay(stretch, context)
             finally:
                 local.context = outer
                 stretch.close()

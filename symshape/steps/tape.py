@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import enum
+import math
 import weakref
 from collections.abc import Collection, Hashable, Sequence
 from dataclasses import dataclass, field
@@ -41,7 +42,7 @@ class Match(NamedTuple):
 
     exact: list[int]  # positions
     terms: list[tuple[int, Term]]
-    inputs: list[int]  # which may be anything
+    inputs: list[int]  # which may be anything within the node's limit
     bindings: list[Binding]
     guards: dict[Term, object]
 
@@ -64,6 +65,7 @@ class Node:
     call: Call | None = None
     numbers: list[float] = field(default_factory=list)
     match: Match | None = None
+    limit: float = math.inf
     result: Result = None
     metas: dict[int, Meta] = field(default_factory=dict)  # of the slots that it makes or changes
     slots: int = 0  # of the stretch after it

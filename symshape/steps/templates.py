@@ -46,6 +46,7 @@ def node_for(
         raise Unfollowable(_REPLACED)
     supply = iter(olds)
     takes_tensors = not saved_to and scalars.takes_tensors(func, *promoted, stretch.device)
+    limit = scalars.limit(func, promoted[0]) if takes_tensors else 0
 
     def slot(value: Argument) -> Slot:
         return Slot(stretch.passing.get(id(value)) or stretch.slot_of(value))  # type: ignore[arg-type]
@@ -69,7 +70,7 @@ def node_for(
             return Symbolic(to_term(new))
         if type(new) not in NUMBERS:
             raise Unfollowable(_REPLACED)
-        if takes_tensors and (isinstance(new, float) or abs(new) > 1):
+        if takes_tensors and (isinstance(new, float) or abs(new) > 1) and not abs(new) > limit:
             match.inputs.append(at)
             return Number(len(stretch.numbers) + len(match.inputs) - 1)
         match.exact.append(at)
@@ -80,4 +81,4 @@ def node_for(
         positions = (at for at, term in match.terms if term is symbol(binding.name))
         match.bindings.append(binding._replace(position=next(positions, None)))
     call = Call(func, args, kwargs, State.of(here()), slot(saved_to) if saved_to else None)
-    return Node(call, numbers, match)
+    return Node(call, numbers, match, limit)

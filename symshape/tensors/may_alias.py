@@ -53,10 +53,12 @@ class _Link:
 _links: weakref.WeakKeyDictionary[Storage, _Link] = weakref.WeakKeyDictionary()  # by the copy's
 
 
-def link(copy: Tensor, source: Tracked, is_view: Callable[[Layout], bool]) -> None:
+def link(
+    copy: Tensor, source: Tracked, is_view: Callable[[Layout], bool], lasts: bool = False
+) -> None:
     """``is_view`` may read the device, to answer for the source's layout."""
     if type(copy) is Tracked:
-        _links[copy._storage] = _Link(source, is_view, lasts=is_linked(source))
+        _links[copy._storage] = _Link(source, is_view, lasts or is_linked(source))
         if recording := local.recording:
             recording.link(copy._storage, memory_key(source))
 

@@ -61,6 +61,16 @@ def ddp(rank):
     _train(rank, lambda m: nn.parallel.DistributedDataParallel(m, bucket_cap_mb=1e-4), torch.clone)
 
 
+def ddp_after_steps_alone(rank):
+    layer, x = nn.Linear(4, 1), torch.full((3, 4), float(rank))
+    for at in range(6):
+        model = nn.parallel.DistributedDataParallel(layer) if at == 5 else layer
+        layer.zero_grad()
+        with symshape.track(padding="bound"):
+            model(x).mean().backward()
+    torch.testing.assert_close(layer.weight.grad, torch.full((1, 4), (RANKS - 1) / 2))
+
+
 def fsdp(rank):
     from torch.distributed.device_mesh import init_device_mesh
     from torch.distributed.fsdp import fully_shard

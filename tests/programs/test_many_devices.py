@@ -44,7 +44,8 @@ def test_a_language_model_gathers_no_more_than_when_padded_by_hand(tmp_path, mon
 
 
 def test_ranks_on_gloo():
-    run("tests.programs.ranks", "by_hand", "exchanges", "one_rank_in_a_block", "ddp", "fsdp")
+    wrapped = "ddp", "ddp_after_steps_alone", "fsdp"
+    run("tests.programs.ranks", "by_hand", "exchanges", "one_rank_in_a_block", *wrapped)
 
 
 SCRIPT = """\

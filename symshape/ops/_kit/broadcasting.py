@@ -14,12 +14,15 @@ from torch import Tensor
 from symshape._compat.core import Argument, Ctx, Result
 from symshape._compat.transforms import is_transformed
 from symshape.layouts.layout import dense, dense_order
+from symshape.runtime.context import using
 from symshape.runtime.numbers.symint import to_symint, to_symints
-from symshape.runtime.sizes import Size, holds, to_terms
+from symshape.runtime.sizes import Size, holds, to_term, to_terms
 from symshape.runtime.syncs import decide
-from symshape.symbolic.terms import Term, eq
+from symshape.symbolic.terms import Term, all_of, eq
+from symshape.tensors import may_alias
 from symshape.tensors.padded.broadcast import agree, broadcast_sizes
-from symshape.tensors.tensor import layout_of
+from symshape.tensors.pairs import CAUSE
+from symshape.tensors.tensor import Tracked, layout_of
 
 
 class _Stretch(torch.autograd.Function):
@@ -32,7 +35,13 @@ class _Stretch(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Ctx, grad: Tensor) -> Result:
-        return unstretch(grad, ctx.sizes, ctx.dims), None, None
+        result = unstretch(grad, ctx.sizes, ctx.dims)
+        with using() as context:
+            if context.hands_out_grads and type(grad) is Tracked and layout_of(grad).is_row_major:
+                same = to_symint(all_of(*map(eq, to_terms(ctx.sizes), layout_of(grad).sizes)))
+                # If nothing was stretched, eager hands on `grad` itself, perhaps to others too.
+                may_alias.link(result, grad, lambda _: decide(to_term(same), CAUSE), lasts=True)
+        return result, None, None
 
 
 def unstretch(grad: Tensor, sizes: Sequence[int], dims: Sequence[int]) -> Tensor:

@@ -57,6 +57,7 @@ class Program:
 
     had_accelerator: bool = False  # in the last of them
     calls_sync: bool = False
+    has_ddp: bool = False  # a forward of DistributedDataParallel has run in one of them
     has_loops: bool = False  # whose length varies
     few: set[int] = field(default_factory=set)  # histories of sizes, when they were first 0 or 1
     most_of_few: int = 4
