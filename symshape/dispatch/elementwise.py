@@ -29,6 +29,7 @@ from symshape.tensors.tensor import unwrap
 _DIVIDING = {f"aten::{name}" for name in ("div", "floor_divide", "remainder", "fmod")}
 # These convert a number to their dtype, and refuse one that it cannot hold.
 _CONVERTING = {f"aten::{name}" for name in ("clamp", "clamp_min", "clamp_max", "masked_fill")}
+_DOUBLES = torch.float64, torch.complex128
 _sizes_of, _data_of = operator.attrgetter("sizes"), operator.attrgetter("data")
 
 
@@ -72,35 +73,38 @@ def _with_numbers(
         return NotImplemented
     where = max(data, key=lambda tensor: tensor.ndim).device
     dtype = expected[0].dtype
+    is_whole = not (dtype.is_floating_point or dtype.is_complex)
 
     def lower(value: Argument) -> Argument:
         if not isinstance(value, SYMBOLIC):
             return value
         term = to_term(value)
-        if value is call.args[-1] and call.info.name in _DIVIDING and not dtype.is_floating_point:
+        if value is call.args[-1] and call.info.name in _DIVIDING and is_whole:
             require(terms.any_of(terms.ne(term, 0), is_empty(sizes)), "ZeroDivisionError")
             term = simplify(terms.where(terms.eq(term, 0), 1, term))
         if value is call.kwargs.get("alpha") or call.info.name in _CONVERTING:
             require_fits(term, dtype)
-        if op is aten.pow.Tensor_Scalar and not (dtype.is_floating_point or dtype.is_complex):
+        if op is aten.pow.Tensor_Scalar and is_whole:
             require(term >= 0, "Integers to negative integer powers are not allowed.")
         number = on_device(term, where)
         if isinstance(number, Tensor) and call.info.name in _CONVERTING:
             return number.to(dtype)
         if isinstance(number, Tensor) and (dtype.is_floating_point or term.kind is float):
-            wide = dtype == torch.float64 or any(x.dtype == torch.float64 for x in data)
-            return number.to(torch.float64 if wide else torch.float32)
+            is_double = any(t in _DOUBLES for t in (dtype, *(x.dtype for x in data)))
+            return number.to(torch.float64 if is_double else torch.float32)
         if isinstance(number, Tensor) and not (dtype is torch.bool or dtype.is_complex):
             return number.to(dtype)  # or XLA would keep an int64 under a narrower label
         return number
 
     args, kwargs = list(map(lower, args)), {name: lower(value) for name, value in kwargs.items()}
     if isinstance(kwargs.get("alpha"), Tensor):
-        args[1] = args[1] * kwargs.pop("alpha")
+        at = 0 if op.overloadpacket is aten.rsub else 1
+        scaled = args[at].to(dtype) if isinstance(args[at], Tensor) else args[at]
+        args[at] = scaled * kwargs.pop("alpha")
     if call.info.name in _CONVERTING:
         args[0] = args[0].to(dtype)  # or XLA would clamp integers to a truncated float
     if op.overloadpacket is aten.clamp:  # takes two numbers or two tensors
-        args = [x if x is None else torch.as_tensor(x, device=where) for x in args]
+        args = [x if x is None else torch.as_tensor(x, dtype=dtype, device=where) for x in args]
     overload = operators.overload_for(op, args, kwargs)
     if overload is None:
         return NotImplemented

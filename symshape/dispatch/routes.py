@@ -182,6 +182,7 @@ def dispatch(op: OpOverload, args: Args, kwargs: Kwargs) -> Result:
     else:
         if info.name in _ACCUMULATING:
             rollback.note_gradient()
+            may_alias.note_gradient(args[0])
         writes = info.keeps_statistics and rollback.is_needed()
         result = rollback.guarded(call, _route) if writes else _route(call)
         call.tracks_grad |= call.needs_rule

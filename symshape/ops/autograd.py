@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import collections
 import contextlib
 from collections.abc import Sequence
 
@@ -11,13 +10,11 @@ from torch import Tensor
 
 from symshape._compat import core, hooks
 from symshape._compat.core import Argument, Func, Result
-from symshape._compat.transforms import is_transformed, is_wrapper
-from symshape._compat.trees import tensors_in
 from symshape.backends.xla import bindings as xla
 from symshape.dispatch.modes import watched
 from symshape.dispatch.registry import function
-from symshape.runtime.context import current_site, here, local, untracked
-from symshape.tensors.tensor import Reentrant, Tracked, is_dynamic, memory_key, unwrap
+from symshape.runtime.context import current_site, here, local
+from symshape.tensors.tensor import Reentrant
 
 
 @function(Tensor.backward, torch.autograd.grad)
@@ -26,13 +23,12 @@ def backward(func: Func, *args: Argument, **kwargs: Argument) -> Result:
     if kwargs.get("is_grads_batched") and _is_tracked(args[0]):
         return _batched(func, *args, **kwargs)
     context = here()
-    context.backward_site, context.hands_out_grads = current_site(), func is torch.autograd.grad
+    context.backward_site = current_site()
     # XLA's autograd thread would let go of the step's tensors a moment after the backward returns.
     # A sync in that moment takes them as outputs, and so compiles another graph.
     on_this_thread = torch.autograd.set_multithreading_enabled(not xla.is_in_use())
     with on_this_thread, hooks.in_force(), core.all_functions():
-        result = watched(_as_the_programs, core.body_of(func) or func, *args, **kwargs)
-    return result and _plain_unless_shared(result, tensors_in(kwargs.get("grad_outputs")))
+        return watched(_as_the_programs, core.body_of(func) or func, *args, **kwargs)
 
 
 def _is_tracked(outputs: Sequence[Tensor]) -> bool:
@@ -58,8 +54,7 @@ def _batched(
         one = options | {"is_grads_batched": False, "retain_graph": keep}
         rows.append(backward(func, outputs, inputs, grad_outputs=seeds, **one))
     return tuple(
-        None if grads[0] is None else _plain_if_possible(watched(torch.stack, grads)[:count])
-        for grads in zip(*rows)
+        None if grads[0] is None else watched(torch.stack, grads)[:count] for grads in zip(*rows)
     )
 
 
@@ -71,18 +66,3 @@ def _as_the_programs(run: Func, *args: Argument, **kwargs: Argument) -> Result:
     """What autograd calls back is the program's own code. A recorded backward calls none."""
     with (None if local.recording else here().engine) or contextlib.nullcontext():
         return run(*args, **kwargs)
-
-
-def _plain_unless_shared(grads: Sequence[Tensor | None], seeds: list[Tensor]) -> Result:
-    """Autograd hands on a gradient as it is where it can, so several may be one memory."""
-    dense = (x for x in (*tensors_in(grads), *seeds) if x.layout is torch.strided)
-    users = collections.Counter(id(memory_key(x)) for x in dense if not is_wrapper(x))
-    is_shared = (type(x) is Tracked and users[id(memory_key(x))] > 1 for x in grads)
-    return tuple(x if shared else _plain_if_possible(x) for x, shared in zip(grads, is_shared))
-
-
-def _plain_if_possible(grad: Tensor | None) -> Tensor | None:
-    if type(grad) is not Tracked or is_dynamic(grad) or grad.requires_grad or is_transformed():
-        return grad
-    with untracked():
-        return unwrap(grad).data.clone()

@@ -5,6 +5,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable
 
 import torch
@@ -63,6 +64,8 @@ def require_fits(number: Term, dtype: torch.dtype) -> None:
     if dtype in _NARROW and number.kind is not bool:
         limits = (torch.finfo if dtype.is_floating_point else torch.iinfo)(dtype)
         fits = terms.all_of(number >= int(limits.min or -limits.max), number <= int(limits.max))
+        if dtype.is_floating_point and number.kind is float:  # an infinity is no overflow
+            fits = terms.any_of(fits, terms.opaque("fabs", number) >= sys.float_info.max)
         require(fits, f"value cannot be converted to type {dtype} without overflow")
 
 

@@ -95,7 +95,6 @@ class Context:
         self.guesses: dict[object, int] = {}  # by ladder, while calls are made again with less room
         self.fresh: list[Handle] = []  # of symbols that the running op has yet to put in a tensor
         self.backward_site = NOWHERE  # autograd's threads have no frame of the user's
-        self.hands_out_grads = False  # the latest backward is one of `torch.autograd.grad`
         self.opener = 0, 0  # the id of the frame that opened its block, and the line
         self.site: Site | None = None  # of a call that runs after its line has
 

@@ -80,6 +80,14 @@ def pair(copy: Tensor, source: Tracked, is_generally_view: bool | None = None) -
         found.pair = Pair(copy, source, is_generally_view, found.lasts)
 
 
+def note_gradient(grad: Tensor) -> None:
+    """A leaf takes for its ``.grad`` what shares no memory, so in eager it would have copied."""
+    if _links and hasattr(core.current_autograd_node(), "variable"):
+        for copy, (source, _) in _standing().items():
+            if any(end.key is memory_key(grad) for end in (copy, source)):
+                del _links[copy]
+
+
 def rename(old: Tensor, new: Tensor) -> None:
     """What the object ``old`` was has been moved into ``new``."""
     found = _links.get(new._storage) if type(new) is Tracked else None

@@ -62,13 +62,20 @@ PAST_THE_DEVICE = [
     *("2**(n * 20) / (2**(n * 20) + 1)", "n**40 * 1.0", "1e30 / (n * 2**30 * n * 2**30 * 9 + 1)"),
     *("1000 >> n * 22", "(1 << n * 22) % 7", "100 >> n - 2", "(n + 2**64) % 5", "n // 0.1"),
     *("-n // math.inf", "divmod(n, 0.1)[0]", "n**-0.5", "0.0 ** (n - 2)", "-(n > 2)"),
+    *("doubled(n, 62) / 2**62", "n * 2**55 + 1 == 2.0**55 * n"),
 ]
+
+
+def doubled(n, times):
+    for _ in range(times):
+        n = n + n
+    return n
 
 
 @pytest.mark.parametrize("expression", PAST_THE_DEVICE)
 def test_arithmetic_that_reaches_the_device_is_pythons(device, expression):
     def value(x):
-        names = {"n": x[x > 0].shape[0], "math": math}
+        names = {"n": x[x > 0].shape[0], "math": math, "doubled": doubled}
         return x.new_ones(()) * eval(expression, names)
 
     for shift in (0, -2.5, -9, 9):
@@ -113,11 +120,20 @@ def test_a_size_that_eager_refuses_as_a_number_raises(device, op):
         run(X.to(device))
 
 
-def test_a_fraction_of_a_size_promotes_what_it_clamps(device):
-    def clamped(x):
-        return x.long().clamp_min(x[x > 0].shape[0] / 2)
+PROMOTING = {
+    "integers to a fraction": lambda x, n: x.long().clamp_min(n / 2),
+    "doubles to a plain bound too": lambda x, n: (x.double() * 0).clamp(1e-300, n).log(),
+    "halves to an infinity": lambda x, n: x.half().masked_fill(x > 1, -math.inf * (n + 1)),
+    "complex by a fraction": lambda x, n: torch.view_as_real(torch.complex(x, x) / (n / 2)),
+    "rsub": lambda x, n: torch.rsub(x, x * 10, alpha=n),
+    "a scale for halves": lambda x, n: x.add((x * 0 + 30_000).half(), alpha=n),
+    "a scale for bytes": lambda x, n: x.long().add((x * 0 + 100).to(torch.int8), alpha=n),
+}
 
-    assert_matches_eager(clamped, X, device=device, padding="bound")
+
+@pytest.mark.parametrize("op", PROMOTING.values(), ids=PROMOTING)
+def test_a_size_meets_each_dtype_as_a_number_does(device, op):
+    assert_matches_eager(lambda x: op(x, x[x > 0].shape[0]), X, device=device, padding="bound")
 
 
 @pytest.mark.parametrize("dtype", [torch.int32, torch.int64])

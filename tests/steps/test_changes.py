@@ -125,13 +125,34 @@ def test_several_results_tell_of_a_weight_that_changed_before_their_backward(dev
         loss.backward()
 
 
+def returned(a, b):
+    return torch.autograd.grad((a + b).square().sum(), (a, b))
+
+
+def transposed(a, b):
+    return torch.autograd.grad((a + b).T.contiguous().square().sum(), (a, b))
+
+
+def hooked(a, b):
+    kept, results = [], (a * 2, b * 3)
+    for result in results:
+        result.register_hook(kept.append)
+    torch.add(*results).square().sum().backward()
+    return kept
+
+
+def accumulated(a, b):
+    (a + b).square().sum().backward()
+    return a.grad, b.grad
+
+
+@pytest.mark.parametrize("gradients", [returned, transposed, hooked, accumulated])
 @pytest.mark.parametrize("other", [[1.0, 2, -1], [-1.0, 2, -1]], ids=["equal", "stretched"])
-def test_gradients_of_two_selections_share_memory_when_eagers_do(device, other):
-    def gradients(x, y):
-        a, b = x[x > 0].requires_grad_(), y[y > 0].requires_grad_()
-        first, second = torch.autograd.grad((a + b).square().sum(), (a, b))
+def test_gradients_of_two_selections_share_memory_when_eagers_do(device, gradients, other):
+    def run(*both):
+        first, second = gradients(*(x[x > 0, None].repeat(1, 2).requires_grad_() for x in both))
         first.mul_(2)
-        return first, second
+        return first.flatten(), second.flatten()
 
     x = torch.tensor([1.0, -1, 3])
-    assert_matches_eager(gradients, x, torch.tensor(other), device=device, padding="bound")
+    assert_matches_eager(run, x, torch.tensor(other), device=device, padding="bound")

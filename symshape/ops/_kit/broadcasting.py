@@ -36,8 +36,8 @@ class _Stretch(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Ctx, grad: Tensor) -> Result:
         result = unstretch(grad, ctx.sizes, ctx.dims)
-        with using() as context:
-            if context.hands_out_grads and type(grad) is Tracked and layout_of(grad).is_row_major:
+        with using():
+            if type(grad) is Tracked and dense_order(layout_of(grad)) is not None:
                 same = to_symint(all_of(*map(eq, to_terms(ctx.sizes), layout_of(grad).sizes)))
                 # If nothing was stretched, eager hands on `grad` itself, perhaps to others too.
                 may_alias.link(result, grad, lambda _: decide(to_term(same), CAUSE), lasts=True)

@@ -21,7 +21,7 @@ _REMEDIES = {
     "range(n), and n ** 0.5 for math.sqrt(n).",
     "float()": "Write torch.sym_float(n), torch.sym_sqrt(n) or n ** 0.5, which stay symbolic.",
     "arithmetic": "The device might not give Python's answer. Use Python's own ints and floats, "
-    "and torch.sym_float(n) where a product may pass 64 bits.",
+    "and torch.sym_float(n) where a product may pass 53 bits.",
     "text": "Format it after the block, or show symshape.expr(n), which reads nothing.",
     "bool()": f"{_SELECT} {_ASSUME}",
     "min()": "min() must compare its arguments. Write torch.sym_min(a, b).",

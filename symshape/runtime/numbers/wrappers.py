@@ -14,7 +14,7 @@ from torch import Tensor
 from symshape._compat.core import Args, Argument, Func, Kwargs, Result, Types
 from symshape.runtime.context import active
 from symshape.runtime.host_ints import HostInt
-from symshape.runtime.numbers.exactness import is_exact
+from symshape.runtime.numbers.exactness import COMPARISONS, is_exact
 from symshape.runtime.shown import asker
 
 
@@ -136,7 +136,6 @@ SYMBOLIC: tuple[Any, ...] = (*WRAPPERS.values(), torch.SymInt, torch.SymFloat, t
 
 _ARITHMETIC = ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "lshift", "rshift")
 _LOGICAL = ("and", "or", "xor", "eq", "ne")
-_COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
 
 
 def _as_int(value: Argument) -> Argument:
@@ -167,9 +166,8 @@ def _operator(kind: type, name: str, reflected: bool) -> Func:
             operands = _as_int(self), _as_int(other)
             return plain(*operands[:: -1 if reflected else 1])
         operands = (other, self) if reflected else (self, other)
-        is_taken = symbolic and type(other) in (int, float, bool, *SYMBOLIC)
-        if is_taken and (name not in _ARITHMETIC or is_exact(name, *operands)):
-            result = symbolic(self, other)  # type: ignore[misc]
+        if symbolic and type(other) in (int, float, bool, *SYMBOLIC) and is_exact(name, *operands):
+            result = symbolic(self, other)
             if result is not NotImplemented:
                 return result
         if not isinstance(other, numbers.Number | np.ndarray | SymNumber):
@@ -180,6 +178,6 @@ def _operator(kind: type, name: str, reflected: bool) -> Func:
 
 
 for _kind in WRAPPERS.values():
-    for _name in {*_ARITHMETIC, *_LOGICAL, *_COMPARISONS}:
-        for _reflected in (False,) if _name in _COMPARISONS else (False, True):
+    for _name in {*_ARITHMETIC, *_LOGICAL, *COMPARISONS}:
+        for _reflected in (False,) if _name in COMPARISONS else (False, True):
             setattr(_kind, f"__{'r' * _reflected}{_name}__", _operator(_kind, _name, _reflected))
