@@ -32,6 +32,7 @@ from symshape.tensors.placeholder import Placeholder, realize, realize_beneath_a
 from symshape.tensors.tensor import GradTracked, Reentrant, Tracked, tracked
 
 _FAKE = private("torch._subclasses.fake_tensor", "FakeTensor")
+_BACKWARDS = Tensor.backward, torch.autograd.backward, torch.autograd.grad
 _QUERIES = {id(op): query for op, query in QUERIES.items()}  # an op's own hash runs in Python
 
 
@@ -122,6 +123,9 @@ class FunctionMode(TorchFunctionMode):
                     return result.node.constant
                 return result
         except Rebind as rebind:
+            given = set(map(id, tensors_in((args, kwargs))))
+            if given.isdisjoint(id(target) for target, _ in rebind.changes):
+                return self._with_tracked_temporaries(func, types, args, kwargs)
             if not self._rebind(rebind, tensors_in(kwargs.get("out"))):
                 return rebind.returned
             return self.__torch_function__(func, (*types, Tracked), args, kwargs)
@@ -131,6 +135,21 @@ class FunctionMode(TorchFunctionMode):
             return self.__torch_function__(func, types, *plainer)
         finally:
             local.context = outer
+
+    def _with_tracked_temporaries(
+        self, func: Func, types: Types, args: Args, kwargs: Kwargs
+    ) -> Result:
+        """The call was cut short at a tensor of its own, as ``stft`` is. Make it again."""
+        if self.context.tracks_results or func in _BACKWARDS:
+            raise refusal(
+                "makes a call that changes in place the layout of a plain tensor within it.\n"
+                "Make that call outside the block."
+            ) from None
+        self.context.tracks_results = True
+        try:
+            return self.__torch_function__(func, types, args, kwargs)
+        finally:
+            self.context.tracks_results = False
 
     def _rebind(self, rebind: Rebind, outs: list[Tensor]) -> bool:
         """Whether to call again: the op may have been only one of those that fill ``outs``."""

@@ -8,10 +8,12 @@ import operator
 from collections.abc import Callable
 from typing import NamedTuple
 
+from torch import Tensor
+
 from symshape._compat import core, operators
 from symshape._compat.core import Args, Func, Kwargs, OpOverload, Result
 from symshape._compat.names import Unavailable
-from symshape._compat.trees import leaves, tensors_in
+from symshape._compat.trees import leaves, map_values, tensors_in
 from symshape.backends.xla import bindings as xla
 from symshape.backends.xla import partitioning
 from symshape.dispatch import elementwise, fallback, mirrors, on_host, rules, stacks
@@ -29,7 +31,7 @@ from symshape.runtime.sizes import to_term
 from symshape.runtime.syncs import note_accelerator
 from symshape.symbolic import terms
 from symshape.tensors import cached_casts, known, may_alias
-from symshape.tensors.tensor import fills_its_memory, memory_key
+from symshape.tensors.tensor import fills_its_memory, memory_key, tracked
 
 
 class _Route(NamedTuple):
@@ -188,6 +190,8 @@ def dispatch(op: OpOverload, args: Args, kwargs: Kwargs) -> Result:
         call.tracks_grad |= call.needs_rule
         if here().scope.has_mirrors:
             mirrors.follow(call, result)
+        if here().tracks_results and not info.is_view:
+            result = map_values(lambda y: tracked(y) if type(y) is Tensor else y, result)
     if values is not None:
         _describe(call, result, values)
     if info.name != "aten::detach":

@@ -80,6 +80,9 @@ def make(
         given.setdefault("p", 0.5)  # which only the in-place twin has as its default
     if op is aten._efficientzerotensor.default:
         op = aten.zeros.default
+    if like and torch.device(options.get("device") or like.device).type != like.device.type:
+        # XLA would leave the result in its own wrapper, which the host's ops refuse.
+        given["self"] = torch.empty(like.data.shape, dtype=like.dtype, device=options["device"])
     data = op(*(v.data if isinstance(v, Padded) else _kind(v) for v in given.values()), **options)
     return Padded(_filled(data, fill) if type(fill) is Term else data, sizes)
 

@@ -77,7 +77,7 @@ def _scaled_sum(addend: Tensor, result: Tensor, beta: complex = 1, alpha: comple
     if result.dtype == torch.bool:
         return NotImplemented
     if not (result.is_floating_point() or result.is_complex()):
-        beta, alpha = int(beta.real), int(alpha.real)
+        beta, alpha = (int(x.real if isinstance(x, complex) else x) for x in (beta, alpha))
     return result * alpha if beta == 0 else addend.expand_as(result) * beta + result * alpha
 
 

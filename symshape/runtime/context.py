@@ -95,6 +95,7 @@ class Context:
         self.guesses: dict[object, int] = {}  # by ladder, while calls are made again with less room
         self.fresh: list[Handle] = []  # of symbols that the running op has yet to put in a tensor
         self.backward_site = NOWHERE  # autograd's threads have no frame of the user's
+        self.tracks_results = False  # even static ones, as their layout is going to change
         self.opener = 0, 0  # the id of the frame that opened its block, and the line
         self.site: Site | None = None  # of a call that runs after its line has
 

@@ -101,6 +101,30 @@ def test_attention_over_no_features_is_empty(device):
     assert_matches_eager(attend, torch.ones(2, 3), device=device)
 
 
+@pytest.mark.parametrize("return_complex", [True, False])
+@pytest.mark.filterwarnings("ignore:stft with return_complex")
+def test_a_composite_goes_on_after_it_transposes_a_tensor_of_its_own(device, return_complex):
+    def spectra(x):
+        return torch.stft(x, 4, window=torch.ones(4).to(x.device), return_complex=return_complex)
+
+    assert_matches_eager(spectra, torch.randn(9, dtype=torch.cfloat), device=device)
+
+
+def test_a_selection_is_a_pattern_for_the_hosts_tensors_too(device):
+    x = torch.arange(4.0).to(device)
+    with symshape.track():
+        rows = x[x > 0]
+        made = torch.ones_like(rows, device="cpu"), x.new_full(rows.shape, 2.0, device="cpu")
+        assert [(y.device.type, y.tolist()) for y in made] == [("cpu", [n] * 3) for n in (1, 2)]
+
+
+def test_a_size_scales_a_product_of_integers(device):
+    def product(x):
+        return x.addbmm(x[None], x[None], alpha=x[x > 0].shape[0])
+
+    assert_matches_eager(product, torch.arange(4).view(2, 2), device=device)
+
+
 OUTS = {
     "mean": lambda x: torch.mean(x.long(), 0, out=torch.empty(0)),
     "norm": lambda x: torch.linalg.vector_norm(x, out=torch.empty(0).double()),

@@ -26,12 +26,12 @@ EXPRESSIONS = [
     *(f"{other} {op} s" for op in OPERATORS.split() for other in OPERANDS.split()),
     *("s ** 2", "s ** -2", "s ** n", "2 ** s", "divmod(s, 2)", "divmod(7, s)", "int(s)"),
     *("float(s)", "bool(s)", "f'{s:5}'", "f'{s:.2f}'", "'%d' % s", "np.array([s, s])"),
-    *("f'{s}'", "pow(s, 2, 5)", "pow(s, n, n + 1)"),
+    *("f'{s}'", "pow(s, 2, 5)", "pow(s, n, n + 1)", "s.real", "round(s)", "math.trunc(s)"),
 ]
 NOT_OF_TRUTHS = [
-    *("round(s)", "round(s, 1)", "round(s * 7, -1)", "abs(s)", "-s", "~s", "[0] * s"),
+    *("round(s, 1)", "round(s * 7, -1)", "abs(s)", "-s", "~s", "[0] * s"),
     *("np.arange(s)", "np.zeros((s, 2))", "np.exp(s)", "np.arange(5)[:s]", "np.float32(s)"),
-    *(f"math.{name}(s)" for name in ("floor", "ceil", "trunc", "log", "sin", "factorial")),
+    *(f"math.{name}(s)" for name in ("floor", "ceil", "log", "sin", "factorial")),
 ]
 
 

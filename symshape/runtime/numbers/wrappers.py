@@ -47,6 +47,7 @@ class SymNumber:
 
     node: Any  # a `symint.Node`, which makes these
     __torch_function__ = _Hook()
+    real = property(operator.pos)
 
     def __array_ufunc__(self, ufunc: Func, method: str, *args: Argument, **kw: Argument) -> Result:
         """Only arithmetic with an int64 stays symbolic: other operands have dtypes to keep."""
@@ -128,7 +129,7 @@ class SymBool(SymNumber, torch.SymBool):
     def __abs__(self) -> Result:
         return _as_int(self)
 
-    __pos__ = __abs__
+    __pos__ = __round__ = __trunc__ = __abs__
 
 
 WRAPPERS: dict[type, Any] = {int: SymInt, float: SymFloat, bool: SymBool}
