@@ -110,6 +110,16 @@ def test_a_composite_goes_on_after_it_transposes_a_tensor_of_its_own(device, ret
     assert_matches_eager(spectra, torch.randn(9, dtype=torch.cfloat), device=device)
 
 
+def test_a_composite_goes_on_after_it_resizes_a_tensor_of_its_own():
+    def factors(x):
+        outs = torch.empty(0), torch.empty(0, dtype=torch.int32)
+        return tuple(torch.linalg.lu_factor(x[x[:, 0, 0] > 0], out=outs))
+
+    assert_matches_eager(factors, torch.eye(2).repeat(3, 1, 1), device="cpu", padding="bound")
+    with pytest.raises(RuntimeError, match="is zero"), symshape.track(padding="bound"):
+        factors(torch.ones(3, 2, 2))
+
+
 def test_a_selection_is_a_pattern_for_the_hosts_tensors_too(device):
     x = torch.arange(4.0).to(device)
     with symshape.track():
